@@ -1,0 +1,5 @@
+"""Lets `pip install .` and older build tools find the metadata in pyproject.toml."""
+
+from setuptools import setup
+
+setup()

@@ -1,0 +1,1 @@
+"""The SWE-1.7 recipe for training coding agents with RL, in JAX."""

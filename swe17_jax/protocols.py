@@ -1,0 +1,72 @@
+"""The three seams at which back ends are swapped."""
+
+import dataclasses
+from collections.abc import Mapping, Sequence
+from typing import Protocol
+
+import numpy as np
+
+from swe17_jax.records import Request, Samples
+
+
+class Store(Protocol):
+    """Whole objects under slash-separated keys. A reader never sees part of one."""
+
+    def get(self, key: str) -> bytes | None:
+        """The object, or None if there is none."""
+
+    def put(self, key: str, data: bytes) -> None:
+        """Writes or replaces."""
+
+    def create(self, key: str, data: bytes) -> bool:
+        """Writes unless the key exists; says whether it wrote. Of several racing writers, one wins."""
+
+    def list(self, prefix: str, start: str = "") -> Sequence[str]:
+        """The keys under the folder `prefix` that sort at or after `start`, in order."""
+
+    def delete(self, key: str) -> None:
+        """Removes the object if there is one."""
+
+    def url(self, key: str) -> str:
+        """Where libraries with their own I/O, such as Orbax, find the key."""
+
+
+@dataclasses.dataclass(frozen=True)
+class Outcome:
+    """How a command in a sandbox ended."""
+
+    exit_code: int  # not 0 if it was killed
+    stdout: str  # past the limit, its head and tail
+    stderr: str
+    timed_out: bool
+
+
+class Sandbox(Protocol):
+    """A workspace in which untrusted code runs. Its methods raise SandboxError if it breaks itself."""
+
+    python: str  # the interpreter's path inside
+
+    def run(self, argv: Sequence[str], *, stdin: str = "") -> Outcome:
+        """Runs a command in the workspace, under the limits. No process outlives the call."""
+
+    def read(self, path: str) -> str:
+        """The text of a regular file in the workspace."""
+
+    def write(self, path: str, text: str) -> None:
+        """Writes a file in the workspace, and the folders above it."""
+
+    def close(self) -> None:
+        """Removes the workspace."""
+
+
+class Engine(Protocol):
+    """Tokens in, tokens out."""
+
+    async def generate(self, request: Request) -> Samples:
+        """Samples up to and including a stop id, or `max_tokens`."""
+
+    async def update(self, weights: Mapping[str, np.ndarray], version: int) -> float:
+        """Swaps the weights between decode steps; requests in flight go on. Returns the seconds paused."""
+
+    def pause(self, paused: bool) -> None:
+        """Holds or releases all requests, those in flight included."""

@@ -1,0 +1,105 @@
+"""The data that passes between the parts: tasks in, episodes out."""
+
+import dataclasses
+import enum
+from collections.abc import Mapping
+from typing import Any
+
+import numpy as np
+
+
+@dataclasses.dataclass(frozen=True)
+class Case:
+    """One hidden call and the plain value that it must return."""
+
+    function: str  # "module:name"
+    args: tuple[Any, ...]
+    expect: Any
+    literal: bool = False  # `expect` was a Python literal, so a tuple and a list differ; in JSON they cannot
+
+
+@dataclasses.dataclass(frozen=True)
+class Task:
+    id: str
+    prompt: str
+    files: Mapping[str, str]  # path to text: what the agent starts with
+    solution: Mapping[str, str]  # laid over `files`; never shown
+    cases: tuple[Case, ...]  # never shown
+    family: str = ""  # tasks of one family are variants of one problem, so their results are correlated
+
+
+@dataclasses.dataclass(frozen=True)
+class Grade:
+    reward: float
+    reason: str  # "passed", or a word for the first failure
+
+
+@dataclasses.dataclass(frozen=True)
+class Request:
+    """Tokens for an engine to continue."""
+
+    prompt: tuple[int, ...]
+    max_tokens: int
+    stop_ids: frozenset[int]
+    seed: int  # 64 bits; with a token's position it fixes that token's draw
+
+
+@dataclasses.dataclass(frozen=True, eq=False)
+class Samples:
+    """What the sampler recorded about N sampled tokens."""
+
+    tokens: np.ndarray  # int32 [N]
+    logprobs: np.ndarray  # float32 [N]: log μ, renormalised over the kept-set
+    entropy: np.ndarray  # float32 [N]: of the whole vocabulary
+    versions: np.ndarray  # int32 [N]: the weights that drew the token
+    capped: np.ndarray  # bool [N]: `max_kept` cut the set short of `top_p`
+    kept_sizes: np.ndarray  # int32 [N]; 0 stands for the whole vocabulary (`top_p` = 1)
+    kept_ids: np.ndarray  # int32 [sum(kept_sizes)]: the sets, end to end
+
+
+@dataclasses.dataclass(frozen=True, eq=False)
+class Segment:
+    """One append-only context."""
+
+    tokens: np.ndarray  # int32 [T]: all of it, given and sampled
+    positions: np.ndarray  # int32 [N], rising: where in `tokens` the sampled ones are
+    samples: Samples
+
+
+class Stop(enum.StrEnum):
+    """Why an episode ended."""
+
+    SUBMITTED = "submitted"
+    TOKEN_LIMIT = "token_limit"
+    ERROR = "error"  # the sandbox or grader broke
+
+
+@dataclasses.dataclass(frozen=True, eq=False)
+class Episode:
+    segments: tuple[Segment, ...]
+    score: float | None  # None after an error: the episode is left out, not scored 0
+    reason: str  # the grader's word, or the error
+    stop: Stop
+    turns: int = 1
+
+    @property
+    def length(self) -> int:
+        """The number of sampled tokens."""
+        return sum(len(segment.positions) for segment in self.segments)
+
+
+@dataclasses.dataclass(frozen=True, eq=False)
+class Group:
+    """Episodes of one task: the unit of upload, staleness and baseline. Raw facts, no advantages."""
+
+    task_id: str
+    episodes: tuple[Episode, ...]
+
+    @property
+    def scored(self) -> list[Episode]:
+        return [episode for episode in self.episodes if episode.score is not None]
+
+    @property
+    def versions(self) -> np.ndarray:
+        """The weight version of every sampled token."""
+        return np.concatenate([s.samples.versions for e in self.episodes for s in e.segments])
