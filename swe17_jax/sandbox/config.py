@@ -1,0 +1,28 @@
+"""The kind of sandbox and its limits."""
+
+import dataclasses
+
+from swe17_jax.errors import require
+from swe17_jax.options import option
+
+KINDS = ("bubblewrap", "unisolated")
+MAX_FILE_MB = 64
+
+
+@dataclasses.dataclass(frozen=True)
+class SandboxConfig:
+    kind: str = option(
+        "bubblewrap",
+        "Where model-written code runs. 'unisolated' is a bare process with the same limits, "
+        "which can reach your files and the network.",
+        choices=KINDS,
+    )
+    timeout_s: float = option(5.0, "Wall-clock seconds for one command, or for all of a task's cases.")
+    memory_mb: int = option(1024, "Address space of each process in the sandbox, in MB.")
+    output_kb: int = option(64, "KB kept of a command's stdout, and of its stderr: the head and the tail.")
+
+    def __post_init__(self) -> None:
+        require(self.kind in KINDS, f"sandbox.kind is {self.kind!r}, not one of {KINDS}")
+        require(0 < self.timeout_s <= 86400, f"sandbox.timeout_s is {self.timeout_s}, not in (0, 86400]")
+        require(self.memory_mb >= 64, f"sandbox.memory_mb is {self.memory_mb}; Python needs at least 64")
+        require(self.output_kb >= 1, f"sandbox.output_kb is {self.output_kb}, not at least 1")
