@@ -1,0 +1,199 @@
+"""What every kind of sandbox does."""
+
+import contextlib
+import fcntl
+import os
+import shutil
+import sys
+import tempfile
+from concurrent.futures import ThreadPoolExecutor
+
+import pytest
+
+from swe17_jax.errors import InputError, SandboxError
+from swe17_jax.protocols import Outcome
+from swe17_jax.sandbox import SandboxConfig, check_sandbox, open_sandbox
+from swe17_jax.sandbox.config import KINDS, MAX_FILE_MB
+
+
+@pytest.fixture(params=KINDS)
+def kind(request):
+    return request.param
+
+
+@pytest.fixture
+def host(tmp_path, monkeypatch):
+    """The folder in which workspaces are made."""
+    folder = tmp_path / "sandboxes"
+    folder.mkdir()
+    monkeypatch.setattr(tempfile, "tempdir", str(folder))
+    return folder
+
+
+@pytest.fixture
+def make(kind, host):
+    with contextlib.ExitStack() as stack:
+        yield lambda **limits: stack.enter_context(
+            contextlib.closing(open_sandbox(SandboxConfig(kind=kind, **limits)))
+        )
+
+
+def sh(sandbox, script):
+    return sandbox.run(["sh", "-c", script])
+
+
+def python(sandbox, code):
+    return sandbox.run([sandbox.python, "-S", "-c", code])
+
+
+def test_check_passes_and_leaves_nothing(kind, host):
+    check_sandbox(SandboxConfig(kind=kind))
+    assert not list(host.iterdir())
+
+
+def test_streams_and_exit_code(make):
+    outcome = make().run(["sh", "-c", 'cat; echo "$0" >&2; exit 3', "a  $b"], stdin="é\r\n")
+    assert outcome == Outcome(3, "é\r\n", "a  $b\n", timed_out=False)
+
+
+def test_large_stdin_that_nobody_reads(make):
+    assert make().run(["true"], stdin="x" * 1_000_000).exit_code == 0
+
+
+def test_unknown_command_fails_without_breaking_the_sandbox(make):
+    assert make().run(["no-such-command"]).exit_code == 127
+
+
+def test_files_last_between_commands_and_are_not_shared(make):
+    sandbox = make()
+    sandbox.write("a/b/c.txt", "a longer text")
+    sandbox.write("a/b/c.txt", "é\r\n")
+    sh(sandbox, "cp a/b/c.txt d; chmod 0 .")
+    assert sh(sandbox, "cat d").stdout == sandbox.read("d") == "é\r\n"
+    assert sh(make(), "ls -A").stdout == ""
+
+
+@pytest.mark.parametrize(("ending", "timed_out"), [("", False), ("time.sleep(999)", True)])
+def test_no_process_outlives_a_command(make, host, ending, timed_out):
+    code = f"""
+import fcntl, os, time
+lock = open("lock", "w")
+fcntl.flock(lock, fcntl.LOCK_EX)
+if os.fork() == 0:
+    time.sleep(999)
+print("hi", flush=True)
+{ending}
+"""
+    outcome = python(make(timeout_s=0.7 if timed_out else 60), code)
+    assert (outcome.stdout, outcome.timed_out, outcome.exit_code != 0) == ("hi\n", timed_out, timed_out)
+    with next(host.glob("*/workspace/lock")).open() as lock:
+        fcntl.flock(lock, fcntl.LOCK_EX)  # free only once the child is dead
+
+
+def test_background_process_does_not_hold_the_call(make):
+    assert sh(make(), "sleep 999 & echo hi") == Outcome(0, "hi\n", "", timed_out=False)
+
+
+def test_endless_output_is_bounded(make):
+    outcome = make(timeout_s=0.3, output_kb=1).run(["yes"])
+    assert outcome.timed_out and outcome.stdout.startswith("y\ny\n") and len(outcome.stdout) < 1100
+
+
+def test_long_output_keeps_head_and_tail(make):
+    outcome = python(make(output_kb=1), "import os; [os.write(f, b'a' * 600 + b'z' * 600) for f in (1, 2)]")
+    assert outcome.stdout == outcome.stderr == "a" * 512 + "\n[176 bytes cut]\n" + "z" * 512
+
+
+def test_bad_bytes_become_replacement_characters(make):
+    sandbox = make()
+    assert sh(sandbox, r"printf '\377' | tee f").stdout == sandbox.read("f") == "\ufffd"
+
+
+@pytest.mark.skipif(sys.platform == "darwin", reason="macOS has no limit on address space")
+def test_huge_allocation_fails(make):
+    outcome = python(make(memory_mb=128), "bytes(200 << 20)")
+    assert outcome.exit_code == 1 and "MemoryError" in outcome.stderr
+
+
+def test_huge_file_fails(make):
+    outcome = python(make(), f"open('f', 'w').truncate({2 * MAX_FILE_MB + 1} << 20)")
+    assert outcome.exit_code == 1 and "too large" in outcome.stderr
+
+
+@pytest.mark.parametrize("victim", ["$$", "0"])
+def test_killing_itself_or_its_group_is_a_failed_command(make, victim):
+    outcome = sh(make(), f"kill -9 {victim}")
+    assert outcome.exit_code != 0 and not outcome.timed_out
+
+
+def test_environment_is_fixed(make, monkeypatch):
+    monkeypatch.setenv("HOST_SETTING", "x")
+    env = make().run(["env"]).stdout
+    assert "HOST_SETTING" not in env and "PYTHONHASHSEED=0\n" in env
+
+
+def test_own_session(make):
+    assert int(python(make(), "import os; print(os.getsid(0))").stdout) != os.getsid(0)
+
+
+@pytest.mark.parametrize("path", ["../x", "/x", "a/../../x", "", "a//b", "./a", "a\0", "a\\b", "x" * 256])
+def test_bad_paths_are_refused(make, path):
+    sandbox = make()
+    with pytest.raises(InputError, match="path"):
+        sandbox.write(path, "")
+    with pytest.raises(InputError, match="path"):
+        sandbox.read(path)
+
+
+@pytest.mark.parametrize("path", ["file", "link/outside", "link/new", "fifo", "folder"])
+def test_only_regular_files_are_read_or_written(make, tmp_path, path):
+    outside = tmp_path / "outside"
+    outside.write_text("kept")
+    sandbox = make()
+    script = f"ln -s '{outside}' file && ln -s '{tmp_path}' link && mkfifo fifo && mkdir folder"
+    assert sh(sandbox, script).exit_code == 0
+    with pytest.raises(InputError):
+        sandbox.read(path)
+    with pytest.raises(InputError):
+        sandbox.write(path, "changed")
+    assert outside.read_text() == "kept" and not (tmp_path / "new").exists()
+
+
+def test_missing_file(make):
+    with pytest.raises(InputError, match="does not exist"):
+        make().read("a/b")
+
+
+def test_close_removes_deep_and_locked_folders(make, host):
+    sandbox = make()
+    code = "import os\nos.mkdir('locked', 0)\nfor _ in range(1100): os.mkdir('d'); os.chdir('d')"
+    assert python(sandbox, code).exit_code == 0
+    sandbox.close()
+    assert not list(host.iterdir())
+    with pytest.raises(SandboxError):
+        sandbox.run(["true"])
+    with pytest.raises(SandboxError):
+        sandbox.write("a", "")
+
+
+def test_full_disk_is_a_broken_sandbox(make, host, monkeypatch):
+    full = shutil.disk_usage(host)._replace(free=0)
+    monkeypatch.setattr(shutil, "disk_usage", lambda path: full)
+    with pytest.raises(SandboxError, match="is full"):
+        make().run(["false"])
+
+
+def test_threads(make):
+    sandboxes = [make() for _ in range(12)]
+    with ThreadPoolExecutor(4) as pool:
+        outputs = pool.map(lambda n: sandboxes[n].run(["cat"], stdin=str(n)).stdout, range(12))
+    assert list(outputs) == [str(n) for n in range(12)]
+
+
+@pytest.mark.parametrize(
+    "setting",
+    [{"kind": "docker"}, {"timeout_s": 0}, {"timeout_s": float("nan")}, {"memory_mb": 1}, {"output_kb": 0}],
+)
+def test_bad_config(setting):
+    with pytest.raises(InputError, match=f"sandbox.{next(iter(setting))}"):
+        SandboxConfig(**setting)
