@@ -1,0 +1,65 @@
+"""The words of a single-turn repair: the request, and reading the reply as edits."""
+
+import dataclasses
+import re
+from collections.abc import Mapping
+from pathlib import PurePosixPath
+
+from swe17_jax.records import Task
+
+
+@dataclasses.dataclass(frozen=True)
+class Brief:
+    """A task as the model sees it."""
+
+    request: str
+    opening: str  # the reply is started for the model, inside a code fence, when there is one file to write
+    fence: str  # longer than any run of backticks in the files, so that a file cannot close it
+    paths: tuple[str, ...]  # the files that a reply may replace
+
+    def edits(self, reply: str) -> dict[str, str]:
+        """Path to new text. Empty if the reply, which follows `opening`, holds no closed code block."""
+        if self.opening:
+            code, closed, _ = reply.partition(self.fence)
+            return {self.paths[0]: code} if closed else {}
+        blocks = re.findall(rf"^(.*)\n+{self.fence}.*\n((?:.*\n)*?){self.fence}", reply, re.MULTILINE)
+        named = ((title.strip().strip("#*`: "), code) for title, code in blocks)
+        return {path: code for path, code in named if path in self.paths}
+
+    def answer(self, files: Mapping[str, str]) -> str:
+        """A whole reply, `opening` included, that writes these files."""
+        if self.opening:
+            return _block(self.paths[0], files[self.paths[0]], self.fence)
+        return _listing(files, self.fence)
+
+
+def _opening(path: str, fence: str) -> str:
+    return f"{fence}{'python' if PurePosixPath(path).suffix == '.py' else ''}\n"
+
+
+def _block(path: str, text: str, fence: str) -> str:
+    return _opening(path, fence) + text.removesuffix("\n") + f"\n{fence}"
+
+
+def _listing(files: Mapping[str, str], fence: str) -> str:
+    return "\n\n".join(f"{path}\n{_block(path, text, fence)}" for path, text in sorted(files.items()))
+
+
+def brief(task: Task) -> Brief:
+    files = dict(task.files)
+    for module in {case.function.partition(":")[0].replace(".", "/") for case in task.cases}:
+        # The module under test may be the agent's to create.
+        if not any(f"/{path}".endswith((f"/{module}.py", f"/{module}/__init__.py")) for path in files):
+            files[f"{module}.py"] = ""
+    paths = tuple(sorted(files))
+    runs = [len(run) for text in files.values() for run in re.findall("`+", text)]
+    fence = "`" * max(3, max(runs, default=0) + 1)
+    if len(paths) > 1:
+        ask = "Reply with each file that you change: its path on a line, then all of its text in a code block."
+        return Brief(f"{_listing(files, fence)}\n\n{task.prompt}\n\n{ask}", "", fence, paths)
+    code = files[paths[0]]
+    if code.strip():
+        request = f"This code has a bug:\n{_block(paths[0], code, fence)}\n{task.prompt} Write the fixed code."
+    else:
+        request = f"{task.prompt} Write the code."
+    return Brief(request, _opening(paths[0], fence), fence, paths)

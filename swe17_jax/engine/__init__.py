@@ -1,0 +1,1 @@
+"""Tokens in, samples out."""

@@ -1,0 +1,112 @@
+"""The JAX engine: drives the scheduler and the jitted steps from an asyncio loop."""
+
+import asyncio
+import dataclasses
+import time
+from collections.abc import Mapping
+
+import numpy as np
+from jax.sharding import Mesh
+from jax.typing import DTypeLike
+
+from swe17_jax.engine.scheduler import Admission, Job, Scheduler
+from swe17_jax.engine.steps import Decoder
+from swe17_jax.errors import Error, require
+from swe17_jax.model.config import ModelConfig
+from swe17_jax.options import option
+from swe17_jax.recipe.sampling import Draw, SamplingConfig
+from swe17_jax.records import Request, Samples
+
+
+@dataclasses.dataclass(frozen=True)
+class EngineConfig:
+    slots: int = option(64, "Sequences decoded together.")
+    steps_per_call: int = option(1, "Tokens decoded per dispatch. More hides an accelerator's launch time.")
+
+    def __post_init__(self) -> None:
+        require(min(self.slots, self.steps_per_call) >= 1, "engine.slots and engine.steps_per_call must be at least 1")
+
+
+class JaxEngine:
+    """Implements `protocols.Engine` for contexts of up to `length` tokens."""
+
+    def __init__(
+        self,
+        config: EngineConfig,
+        model: ModelConfig,
+        sampling: SamplingConfig,
+        length: int,
+        dtype: DTypeLike,
+        mesh: Mesh,
+    ) -> None:
+        self._config, self._length, self._vocab_size = config, length, model.vocab_size
+        self._decoder = Decoder(model, sampling, config.slots, length, dtype, mesh)
+        self._scheduler = Scheduler(config.slots, length)
+        self._version: int | None = None
+        self._results: dict[Job, asyncio.Future[Samples]] = {}
+        self._pump: asyncio.Task[None] | None = None
+        self._device = asyncio.Lock()
+        self._released = asyncio.Event()
+        self._released.set()
+
+    async def generate(self, request: Request) -> Samples:
+        prompt = request.prompt
+        require(self._version is not None, "the engine has no weights yet")
+        require(prompt and request.max_tokens > 0, "a request needs a prompt and room for one token")
+        require(min(prompt) >= 0 and max(prompt) < self._vocab_size, "a prompt's token is outside the vocabulary")
+        require(
+            len(prompt) + request.max_tokens <= self._length,
+            f"{len(prompt)} prompt tokens and {request.max_tokens} more do not fit a context of {self._length}",
+        )
+        job = Job(request)
+        result = self._results[job] = asyncio.get_running_loop().create_future()
+        self._scheduler.queue.append(job)
+        if self._pump is None:
+            self._pump = asyncio.create_task(self._run())
+        return await result
+
+    async def update(self, weights: Mapping[str, np.ndarray], version: int) -> float:
+        async with self._device:
+            start = time.monotonic()
+            await asyncio.to_thread(self._decoder.load, weights)
+            self._version = version
+            self._scheduler.forget_prompts()
+            return time.monotonic() - start
+
+    def pause(self, paused: bool) -> None:
+        (self._released.clear if paused else self._released.set)()
+
+    async def _run(self) -> None:
+        try:
+            while not self._scheduler.idle:
+                await self._released.wait()
+                async with self._device:
+                    admissions = self._scheduler.admit()
+                    draws = await asyncio.to_thread(self._advance, admissions, *self._scheduler.inputs())
+                    assert self._version is not None
+                    for job in self._scheduler.record(draws, self._version):
+                        self._finish(job)
+        except Exception as error:  # every caller must hear of it, or it would wait for ever
+            self._scheduler = Scheduler(self._config.slots, self._length)
+            for result in self._results.values():
+                if not result.done():
+                    result.set_exception(error)
+            self._results.clear()
+        finally:
+            self._pump = None
+
+    def _advance(self, admissions: list[Admission], tokens: np.ndarray, positions: np.ndarray, seeds: np.ndarray) -> Draw:
+        for slot, prompt, source in admissions:
+            if source is None:
+                self._decoder.prefill(slot, prompt)
+            else:
+                self._decoder.copy(source, slot)
+        return self._decoder.decode(tokens, positions, seeds, self._config.steps_per_call)
+
+    def _finish(self, job: Job) -> None:
+        samples = job.samples()
+        if not np.isfinite(samples.logprobs).all():
+            raise Error(f"the weights of version {self._version} give logits that are not finite")
+        result = self._results.pop(job)
+        if not result.cancelled():
+            result.set_result(samples)

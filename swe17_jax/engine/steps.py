@@ -1,0 +1,109 @@
+"""The engine's device state and its jitted steps. Every shape is static."""
+
+import functools
+from collections.abc import Mapping, Sequence
+
+import jax
+import jax.numpy as jnp
+import numpy as np
+from flax.traverse_util import flatten_dict, unflatten_dict
+from jax.sharding import Mesh
+from jax.typing import DTypeLike
+
+from swe17_jax.model.cache import Cache
+from swe17_jax.model.config import ModelConfig
+from swe17_jax.model.transformer import Params, Transformer, param_shardings, to_logits
+from swe17_jax.recipe.sampling import Draw, SamplingConfig, draw
+
+# A prompt is prefilled in chunks of these widths, so that few programs are compiled and little is padding.
+_PREFILL_WIDTHS = (32, 64, 96, 128, 192, 256, 512)
+
+
+def _forward(
+    model: ModelConfig, params: Params, cache: Cache, tokens_BT: jax.Array, positions_BT: jax.Array, slot: jax.Array | int
+) -> tuple[jax.Array, Cache]:
+    mask_BTS = positions_BT[:, :, None] >= jnp.arange(cache.length)
+    return Transformer(model).apply({"params": params}, tokens_BT, positions_BT, mask_BTS, cache, slot)  # type: ignore[return-value]
+
+
+@functools.partial(jax.jit, static_argnames="model", donate_argnames="cache")
+def _prefill(
+    model: ModelConfig, params: Params, cache: Cache, tokens_T: jax.Array, positions_T: jax.Array, slot: jax.Array
+) -> Cache:
+    return _forward(model, params, cache, tokens_T[None], positions_T[None], slot)[1]
+
+
+@functools.partial(jax.jit, static_argnames=("model", "sampling", "steps"), donate_argnames="cache")
+def _decode(
+    model: ModelConfig,
+    sampling: SamplingConfig,
+    steps: int,
+    params: Params,
+    cache: Cache,
+    tokens_B: jax.Array,
+    positions_B: jax.Array,
+    seeds_B2: jax.Array,
+) -> tuple[Cache, Draw]:
+    keys_B = jax.random.wrap_key_data(seeds_B2, impl="threefry2x32")
+
+    def step(carry: tuple[Cache, jax.Array], at_B: jax.Array) -> tuple[tuple[Cache, jax.Array], Draw]:
+        hidden_B1D, cache = _forward(model, params, carry[0], carry[1][:, None], at_B[:, None], 0)
+        drawn = jax.vmap(lambda key, at, logits_V: draw(jax.random.fold_in(key, at), logits_V, sampling))(
+            keys_B, at_B, to_logits(params, hidden_B1D[:, 0])
+        )
+        return (cache, drawn.token), drawn
+
+    (cache, _), draws = jax.lax.scan(step, (cache, tokens_B), positions_B + jnp.arange(steps)[:, None])
+    return cache, draws
+
+
+_copy_slot = jax.jit(Cache.copy_slot, donate_argnums=0)
+
+
+@functools.partial(jax.jit, donate_argnums=0, keep_unused=True)
+def _overwrite(old: jax.Array, new: jax.Array) -> jax.Array:
+    return new.astype(old.dtype)
+
+
+class Decoder:
+    """Weights and a KV cache on a mesh. Its methods block, and only one may run at a time."""
+
+    def __init__(
+        self, model: ModelConfig, sampling: SamplingConfig, slots: int, length: int, dtype: DTypeLike, mesh: Mesh
+    ) -> None:
+        self._model, self._sampling, self._dtype, self._mesh = model, sampling, dtype, mesh
+        self._shardings = flatten_dict(param_shardings(model, mesh), sep="/")
+        self._weights: dict[str, jax.Array] = {}
+        self._cache = Cache.empty(model, slots, length, dtype, mesh)
+
+    def load(self, weights: Mapping[str, np.ndarray]) -> None:
+        """Overwrites one parameter at a time, so the device never holds two copies of the model."""
+        for name, place in self._shardings.items():
+            if name not in self._weights:
+                self._weights[name] = jnp.zeros(weights[name].shape, self._dtype, device=place)
+            new = jax.device_put(weights[name], place)
+            self._weights[name] = _overwrite(self._weights[name], new).block_until_ready()
+
+    def prefill(self, slot: int, tokens: Sequence[int]) -> None:
+        for start in range(0, len(tokens), _PREFILL_WIDTHS[-1]):
+            chunk = np.array(tokens[start : start + _PREFILL_WIDTHS[-1]], np.int32)
+            padding = (0, next(width for width in _PREFILL_WIDTHS if width >= len(chunk)) - len(chunk))
+            positions = np.pad(start + np.arange(len(chunk), dtype=np.int32), padding, constant_values=self._cache.length)
+            with jax.set_mesh(self._mesh):
+                self._cache = _prefill(self._model, self._params, self._cache, np.pad(chunk, padding), positions, slot)
+
+    def copy(self, source: int, target: int) -> None:
+        self._cache = _copy_slot(self._cache, source, target)
+
+    def decode(self, tokens_B: np.ndarray, positions_B: np.ndarray, seeds_B: np.ndarray, steps: int) -> Draw:
+        """Feeds each slot its token and samples `steps` more. The result is NumPy, [steps, slots, ...]."""
+        seeds_B2 = seeds_B.astype("<u8").view("<u4").reshape(-1, 2)
+        with jax.set_mesh(self._mesh):
+            self._cache, draws = _decode(
+                self._model, self._sampling, steps, self._params, self._cache, tokens_B, positions_B, seeds_B2
+            )
+        return jax.device_get(draws)
+
+    @property
+    def _params(self) -> Params:
+        return unflatten_dict(self._weights, sep="/")

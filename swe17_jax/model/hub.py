@@ -1,0 +1,88 @@
+"""Finds a model in a folder or on the Hugging Face hub, and loads it."""
+
+import dataclasses
+import functools
+import os
+import re
+from pathlib import Path
+
+import huggingface_hub
+import jax
+import jax.numpy as jnp
+import numpy as np
+from jax.typing import ArrayLike, DTypeLike
+
+from swe17_jax.errors import InputError, require
+from swe17_jax.model.checkpoint import read_params
+from swe17_jax.model.config import ModelConfig, read_config
+from swe17_jax.model.transformer import Params, Transformer, to_logits
+from swe17_jax.progress import say
+from swe17_jax.tokenizer import read_settings
+
+# All of a model but its weights. A run stores these, and an export writes them back.
+MODEL_FILES = (
+    "config.json",
+    "generation_config.json",
+    "tokenizer.json",
+    "tokenizer_config.json",
+    "special_tokens_map.json",
+    "chat_template.jinja",
+)
+
+
+def _folder(name: str | os.PathLike[str], patterns: tuple[str, ...]) -> Path:
+    folder = Path(name).expanduser()
+    if str(name) and folder.is_dir():
+        return folder
+    require(re.fullmatch(r"\w[\w.-]*(/[\w.-]+)?", str(name)), f"model {str(name)!r} is not a folder or a hub id")
+    try:
+        return Path(huggingface_hub.snapshot_download(str(name), allow_patterns=list(patterns)))
+    except Exception as error:  # the hub's client raises its own, its HTTP library's and the system's
+        cause = str(error).strip().split("\n")[0]
+        raise InputError(f"model {str(name)!r} is not a folder, and the hub did not serve it: {cause}") from None
+
+
+def read_files(name: str | os.PathLike[str]) -> dict[str, bytes]:
+    """The small files, so that a model can be refused before its weights are downloaded."""
+    folder = _folder(name, MODEL_FILES)
+    require((folder / "config.json").is_file(), f"model {str(name)!r} has no config.json")
+    return {file: (folder / file).read_bytes() for file in MODEL_FILES if (folder / file).is_file()}
+
+
+def config_of(files: dict[str, bytes]) -> ModelConfig:
+    return read_config(read_settings(files, "config.json"))
+
+
+def fetch_params(name: str | os.PathLike[str], config: ModelConfig) -> Params:
+    """The weights as NumPy arrays, in the checkpoint's dtype."""
+    say(f"Loading the weights of {name}")
+    return read_params(_folder(name, ("model*.safetensors", "model.safetensors.index.json")), config)
+
+
+@functools.partial(jax.jit, static_argnums=0)
+def _logits(config: ModelConfig, params: Params, tokens_BT: jax.Array) -> jax.Array:
+    positions_BT = jnp.broadcast_to(jnp.arange(tokens_BT.shape[1]), tokens_BT.shape)
+    mask_BTS = positions_BT[:, :, None] >= positions_BT[:, None, :]
+    hidden_BTD, _ = Transformer(config).apply({"params": params}, tokens_BT, positions_BT, mask_BTS)
+    return to_logits(params, hidden_BTD)
+
+
+@dataclasses.dataclass(frozen=True)
+class Model:
+    config: ModelConfig
+    params: Params = dataclasses.field(repr=False)
+
+    def logits(self, tokens: ArrayLike) -> jax.Array:
+        """int [B, T] -> float32 [B, T, V]."""
+        tokens_BT = jnp.asarray(tokens)
+        require(tokens_BT.ndim == 2, f"tokens must be [batch, length], not {tokens_BT.shape}")
+        if not isinstance(tokens_BT, jax.core.Tracer):  # JAX would clamp a bad id silently
+            ids, size = np.asarray(tokens_BT), self.config.vocab_size
+            require(np.all((ids >= 0) & (ids < size)), f"a token id is outside the vocabulary of {size}")
+        return _logits(self.config, self.params, tokens_BT)
+
+
+def load_model(path_or_hub_id: str | os.PathLike[str], dtype: DTypeLike = "float32") -> Model:
+    """Loads a Llama, Qwen2 or Qwen3 checkpoint in safetensors. It needs no tokenizer."""
+    config = config_of(read_files(path_or_hub_id))
+    return Model(config, jax.tree.map(lambda x: jnp.asarray(x, dtype), fetch_params(path_or_hub_id, config)))

@@ -1,0 +1,71 @@
+"""Rotary position embeddings, and the ways checkpoints stretch them."""
+
+import dataclasses
+import math
+from collections.abc import Mapping
+from typing import Any
+
+import jax
+import jax.numpy as jnp
+import numpy as np
+
+from swe17_jax.errors import InputError, require
+
+
+@dataclasses.dataclass(frozen=True)
+class Rope:
+    frequencies: tuple[float, ...]  # radians per position, for each pair of channels
+    scale: float = 1.0  # multiplies queries and keys
+    reach: int = 0  # positions that YaRN stretches to; Qwen's configs leave their own limit unstretched
+
+    def __call__(self, x_BTHC: jax.Array, positions_BT: jax.Array) -> jax.Array:
+        angles = positions_BT[:, :, None, None] * jnp.array(self.frequencies, jnp.float32)
+        cos, sin = self.scale * jnp.cos(angles), self.scale * jnp.sin(angles)
+        first, second = jnp.split(x_BTHC, 2, -1)
+        return jnp.concatenate([first * cos - second * sin, second * cos + first * sin], -1).astype(x_BTHC.dtype)
+
+
+def read_rope(settings: Mapping[str, Any], head_size: int, max_positions: int) -> Rope:
+    given = settings.get("rope_scaling") or settings.get("rope_parameters") or {}
+    rope = {k: v for source in (settings, given) for k, v in source.items() if v is not None}
+    kind = given.get("rope_type") or given.get("type") or "default"
+    require(kind in ("default", "linear", "llama3", "yarn"), f"unknown RoPE type {kind!r}")
+    require(rope.get("partial_rotary_factor", 1) == 1, "a partial_rotary_factor is not supported")
+    theta = rope.get("rope_theta") or (settings.get("rope_parameters") or {}).get("rope_theta", 10_000.0)
+    plain = theta ** -(np.arange(0, head_size, 2) / head_size)
+    if kind == "default":
+        return Rope(tuple(plain))
+    trained = rope.get("original_max_position_embeddings", max_positions)
+    try:
+        factor = rope["factor"]
+        # `slowed` is 1 for the channels that turn `factor` times slower, and 0 for those left alone.
+        slowed, scale, reach = np.ones_like(plain), 1.0, 0
+        if kind == "llama3":
+            low, high = rope["low_freq_factor"], rope["high_freq_factor"]
+            slowed = 1 - np.clip((trained * plain / (2 * math.pi) - low) / (high - low), 0, 1)
+        elif kind == "yarn":
+            slowed, scale, reach = _yarn_ramp(rope, theta, head_size, trained), _yarn_scale(rope), trained * factor
+    except KeyError as missing:
+        raise InputError(f"the model's {kind} RoPE settings lack {missing}") from None
+    return Rope(tuple(plain * (1 - slowed + slowed / factor)), scale, int(reach))
+
+
+def _yarn_ramp(rope: Mapping[str, Any], theta: float, head_size: int, trained: int) -> np.ndarray:
+    """YaRN (arXiv 2309.00071) blends between the channels that make beta_fast and beta_slow turns."""
+    low, high = (
+        head_size * math.log(trained / (2 * math.pi * turns)) / (2 * math.log(theta))
+        for turns in (rope.get("beta_fast", 32), rope.get("beta_slow", 1))
+    )
+    if rope.get("truncate", True):
+        low, high = math.floor(low), math.ceil(high)
+    low, high = max(low, 0), min(high, head_size - 1)
+    return np.clip((np.arange(head_size // 2) - low) / (high - low or 1e-3), 0, 1)
+
+
+def _yarn_scale(rope: Mapping[str, Any]) -> float:
+    def magnitude(weight: float) -> float:
+        return 1 + 0.1 * weight * math.log(max(rope["factor"], 1))
+
+    if rope.get("mscale") and rope.get("mscale_all_dim"):
+        return rope.get("attention_factor", magnitude(rope["mscale"]) / magnitude(rope["mscale_all_dim"]))
+    return rope.get("attention_factor", magnitude(1))

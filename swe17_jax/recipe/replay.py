@@ -1,0 +1,105 @@
+"""Sampling distribution replay: the trainer's log π, over the set that the sampler recorded.
+
+    log π(t) = x_t / τ − log Σ_{k ∈ kept} exp(x_k / τ)
+
+No function here builds a tokens × vocabulary array that it was not given.
+"""
+
+import jax
+import jax.numpy as jnp
+from jax.typing import ArrayLike
+
+from swe17_jax.errors import require
+
+_TOKENS_PER_CHUNK = 256  # of a dense product
+_ENTRIES_PER_CHUNK = 4096  # of a gather
+_GATHER_COST = 64  # gathering one row of the head costs about as much as multiplying by this many
+
+
+def _ragged_log_softmax(
+    logits_E: jax.Array, ids_E: jax.Array, owner_E: jax.Array, tokens_N: jax.Array
+) -> jax.Array:
+    """Entry e says that ids_E[e] is in the set of token owner_E[e]. An id of -1 is padding."""
+    count = len(tokens_N)
+    real_E = ids_E >= 0
+    logits_E = jnp.where(real_E, logits_E, -jnp.inf)
+    peak_N = jax.ops.segment_max(jax.lax.stop_gradient(logits_E), owner_E, count)
+    logits_E -= jnp.where(jnp.isfinite(peak_N), peak_N, 0)[owner_E]
+    chosen_E = real_E & (ids_E == tokens_N[owner_E])
+    total_N, chosen_N, size_N, found_N = (
+        jax.ops.segment_sum(values_E.astype(jnp.float32), owner_E, count)
+        for values_E in (jnp.exp(logits_E), jnp.where(chosen_E, logits_E, 0), real_E, chosen_E)
+    )
+    logprobs_N = chosen_N - jnp.log(jnp.where(size_N > 0, total_N, 1))
+    return jnp.where((found_N > 0) | (size_N == 0), logprobs_N, -jnp.inf)
+
+
+def replay_logprobs(
+    logits: ArrayLike, tokens: ArrayLike, kept: ArrayLike, *, temperature: float = 1.0
+) -> jax.Array:
+    """log π of `tokens` [...] under `logits` [..., V], renormalised over `kept` [..., K]. Differentiable.
+
+    A set of one gives 0, with a gradient of exactly zero, and so does padding (all -1). A token outside
+    its set gives -inf.
+    """
+    require(temperature > 0, f"temperature must be above 0, not {temperature}")
+    logits, tokens, kept = jnp.asarray(logits), jnp.asarray(tokens), jnp.asarray(kept)
+    require(
+        logits.shape[:-1] == tokens.shape == kept.shape[:-1],
+        f"logits {logits.shape}, tokens {tokens.shape} and kept {kept.shape} must be [..., V], [...] and [..., K]",
+    )
+    logits_E = jnp.take_along_axis(logits, jnp.maximum(kept, 0), -1).ravel().astype(jnp.float32)
+    owner_E = jnp.repeat(jnp.arange(tokens.size), kept.shape[-1])
+    return _ragged_log_softmax(logits_E / temperature, kept.ravel(), owner_E, tokens.ravel()).reshape(tokens.shape)
+
+
+def _product(spec: str, hidden: jax.Array, head: jax.Array) -> jax.Array:
+    return jnp.einsum(spec, hidden, head, precision="highest", preferred_element_type=jnp.float32)
+
+
+def _gathered_logits(hidden_ND: jax.Array, head_VD: jax.Array, ids_E: jax.Array, owner_E: jax.Array) -> jax.Array:
+    @jax.checkpoint
+    def one(entry: tuple[jax.Array, jax.Array]) -> jax.Array:
+        return _product("d,d->", hidden_ND[entry[0]], head_VD[entry[1]])
+
+    return jax.lax.map(one, (owner_E, ids_E), batch_size=_ENTRIES_PER_CHUNK)
+
+
+def _dense_logits(hidden_ND: jax.Array, head_VD: jax.Array, ids_E: jax.Array, owner_E: jax.Array) -> jax.Array:
+    size = min(_TOKENS_PER_CHUNK, len(hidden_ND))
+    chunks = jnp.pad(hidden_ND, [(0, -len(hidden_ND) % size), (0, 0)]).reshape(-1, size, hidden_ND.shape[-1])
+
+    @jax.checkpoint
+    def pick(index: jax.Array, chunk_ND: jax.Array) -> jax.Array:
+        return jnp.where(owner_E // size == index, _product("nd,vd->nv", chunk_ND, head_VD)[owner_E % size, ids_E], 0)
+
+    start_E = jnp.zeros(len(ids_E), jnp.float32)
+    return jax.lax.scan(lambda sum_E, x: (sum_E + pick(*x), None), start_E, (jnp.arange(len(chunks)), chunks))[0]
+
+
+def kept_logprobs(
+    hidden_ND: jax.Array,
+    head_VD: jax.Array,
+    tokens_N: jax.Array,
+    ids_E: jax.Array,
+    owner_E: jax.Array,
+    temperature: float,
+) -> jax.Array:
+    """`replay_logprobs` from hidden states and ragged sets, reading only the kept rows of the output head.
+
+    Sets so large that a dense product is cheaper get one, a chunk at a time.
+    """
+    sparse = len(ids_E) * _GATHER_COST <= len(hidden_ND) * len(head_VD)
+    logits_E = (_gathered_logits if sparse else _dense_logits)(hidden_ND, head_VD, jnp.maximum(ids_E, 0), owner_E)
+    return _ragged_log_softmax(logits_E / temperature, ids_E, owner_E, tokens_N)
+
+
+def full_logprobs(hidden_ND: jax.Array, head_VD: jax.Array, tokens_N: jax.Array, temperature: float) -> jax.Array:
+    """log π over the whole vocabulary, a chunk at a time: for SFT, and for ablations without replay."""
+
+    @jax.checkpoint
+    def one(position: tuple[jax.Array, jax.Array]) -> jax.Array:
+        logits_V = _product("d,vd->v", position[0], head_VD) / temperature
+        return logits_V[position[1]] - jax.nn.logsumexp(logits_V)
+
+    return jax.lax.map(one, (hidden_ND, tokens_N), batch_size=_TOKENS_PER_CHUNK)
