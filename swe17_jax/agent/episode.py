@@ -21,11 +21,15 @@ _MAX_CHARACTERS_PER_TOKEN = 64  # lets a huge prompt be refused without tokenizi
 
 @dataclasses.dataclass(frozen=True)
 class AgentConfig:
-    context: int = option(1024, "Most tokens in a prompt and its reply. The cache is only as long as the tasks need.")
+    context: int = option(
+        1024, "Most tokens in a prompt and its reply. The cache is only as long as the tasks need."
+    )
     max_tokens: int = option(0, "Most tokens in a reply. 0 leaves room for the longest reference solution.")
 
     def __post_init__(self) -> None:
-        require(self.context >= 2 and self.max_tokens >= 0, "agent.context and agent.max_tokens must be positive")
+        require(
+            self.context >= 2 and self.max_tokens >= 0, "agent.context and agent.max_tokens must be positive"
+        )
 
 
 def _prompt(tokenizer: Tokenizer, words: Brief) -> list[int]:
@@ -54,7 +58,9 @@ def fit(config: AgentConfig, tokenizer: Tokenizer, tasks: Sequence[Task], max_po
         too_long = f"task {task.id!r}: its prompt is too long for the context of {context} tokens ({source})"
         require(len(words.request) <= context * _MAX_CHARACTERS_PER_TOKEN, too_long)
         length = len(_prompt(tokenizer, words))
-        require(length + max(config.max_tokens, 1) <= context, f"{too_long}: it has {length}, before the reply")
+        require(
+            length + max(config.max_tokens, 1) <= context, f"{too_long}: it has {length}, before the reply"
+        )
         longest_prompt = max(longest_prompt, length)
         answer = len(_answer(tokenizer, task, words)) if task.solution else _UNKNOWN_ANSWER_TOKENS
         longest_answer = max(longest_answer, answer)

@@ -55,11 +55,13 @@ def brief(task: Task) -> Brief:
     runs = [len(run) for text in files.values() for run in re.findall("`+", text)]
     fence = "`" * max(3, max(runs, default=0) + 1)
     if len(paths) > 1:
-        ask = "Reply with each file that you change: its path on a line, then all of its text in a code block."
+        ask = (
+            "Reply with each file that you change: its path on a line, then all of its text in a code block."
+        )
         return Brief(f"{_listing(files, fence)}\n\n{task.prompt}\n\n{ask}", "", fence, paths)
     code = files[paths[0]]
     if code.strip():
-        request = f"This code has a bug:\n{_block(paths[0], code, fence)}\n{task.prompt} Write the fixed code."
+        request = f"{_block(paths[0], code, fence)}\nThis is wrong. {task.prompt} Write the correct function."
     else:
-        request = f"{task.prompt} Write the code."
+        request = f"{task.prompt} Write the function."
     return Brief(request, _opening(paths[0], fence), fence, paths)

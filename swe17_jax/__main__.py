@@ -1,0 +1,3 @@
+from swe17_jax.cli import main
+
+main()

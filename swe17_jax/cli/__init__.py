@@ -1,0 +1,55 @@
+"""The `swe17` command."""
+
+import importlib
+import os
+import signal
+import sys
+from typing import NoReturn
+
+from swe17_jax.errors import Error, require
+
+COMMANDS = {
+    "run": "Train with RL: the trainer and rollouts on this machine. Resumes if the run exists.",
+    "sft": "Fine-tune on demonstrations, as a warm start.",
+    "eval": "Measure pass@k, with a confidence interval.",
+    "export": "Write a run's weights as a Hugging Face folder.",
+    "status": "Say where a run stands.",
+    "report": "Print a run's metrics.",
+}
+_USAGE = "\n".join(
+    [
+        "usage: swe17 COMMAND [--flag=value ...]\n",
+        *(f"  {name:8}{text}" for name, text in COMMANDS.items()),
+        "\n`swe17 COMMAND --help` lists a command's flags.",
+    ]
+)
+
+
+def dispatch(argv: list[str]) -> int:
+    """Runs a command, and returns its exit status."""
+    if not argv or argv[0] in ("-h", "--help", "help"):
+        print(_USAGE, file=sys.stdout if argv else sys.stderr)
+        return 0 if argv else 2
+    try:
+        require(argv[0] in COMMANDS, f"unknown command {argv[0]!r}; there are: {', '.join(COMMANDS)}")
+        importlib.import_module(f"{__name__}.{argv[0]}").main(
+            f"swe17 {argv[0]}: {COMMANDS[argv[0]]}", argv[1:]
+        )
+        sys.stdout.flush()
+    except BrokenPipeError:  # as under `| head`
+        os.dup2(os.open(os.devnull, os.O_WRONLY), sys.stdout.fileno())
+    except (Error, OSError) as error:
+        print(f"swe17: {error}", file=sys.stderr)
+        return 1
+    return 0
+
+
+def main() -> NoReturn:
+    for stop in (signal.SIGINT, signal.SIGTERM):
+        signal.signal(stop, signal.default_int_handler)
+    try:
+        sys.exit(dispatch(sys.argv[1:]))
+    except KeyboardInterrupt:
+        resumes = " The same command resumes the run." if sys.argv[1:2] == ["run"] else ""
+        print(f"\nswe17: interrupted.{resumes}", file=sys.stderr, flush=True)
+        os._exit(130)  # after a second interrupt, threads are still at work; every write is atomic

@@ -1,0 +1,25 @@
+from typing import Any
+
+from swe17_jax.cli.flags import parse
+from swe17_jax.report.metrics import describe_evaluation
+from swe17_jax.run.config import RunConfig, preset
+from swe17_jax.run.local import run
+from swe17_jax.run.stored import stored_config
+from swe17_jax.run.stores import open_store
+from swe17_jax.store import documents, layout
+from swe17_jax.store.results import RunRecord
+
+
+def _defaults(given: dict[str, Any]) -> RunConfig:
+    """--run_dir alone is enough to resume. With --preset, the flags must say the whole config again."""
+    if "run_dir" in given and "preset" not in given:
+        record = documents.read(open_store(given["run_dir"]), layout.RUN, RunRecord)
+        if record:
+            return stored_config(record, given["run_dir"])
+    return preset(given.get("preset", "default"))
+
+
+def main(title: str, argv: list[str]) -> None:
+    for row in run(parse(title, argv, RunConfig(), _defaults)):
+        if "eval/errors" in row:
+            print(describe_evaluation(row))

@@ -1,0 +1,11 @@
+from swe17_jax.cli.flags import parse
+from swe17_jax.run.supervised import SftConfig, sft
+
+
+def main(title: str, argv: list[str]) -> None:
+    result = sft(parse(title, argv, SftConfig()))
+    print(
+        "Wrote {out} after {steps} steps; the loss went from {first_loss:.3f} to {last_loss:.3f}".format(
+            **result
+        )
+    )

@@ -1,0 +1,29 @@
+import dataclasses
+import json
+
+from swe17_jax.cli.flags import parse
+from swe17_jax.options import option
+from swe17_jax.report.status import read_status
+from swe17_jax.run.stores import open_store
+
+
+@dataclasses.dataclass(frozen=True)
+class StatusConfig:
+    run_dir: str = option("", "The run's folder.")
+    json: bool = option(False, "Print one JSON object.")
+
+
+def main(title: str, argv: list[str]) -> None:
+    config = parse(title, argv, StatusConfig())
+    status = read_status(open_store(config.run_dir))
+    if config.json:
+        print(json.dumps(status))
+        return
+    print(
+        "step {step} of {steps}, version {version}, digest {digest}".format(**status)
+        + ", done" * status["done"]
+    )
+    if status["trainer"]:
+        print("trainer: {activity} (heard {heard_s_ago:.0f} s ago)".format(**status["trainer"]))
+    for host in status["hosts"]:
+        print("host {name}: version {version}, digest {digest}".format(**host))

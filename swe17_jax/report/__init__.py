@@ -1,0 +1,1 @@
+"""Reads a run from its store: status, metrics and scores."""

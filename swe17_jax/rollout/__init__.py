@@ -1,0 +1,1 @@
+"""The rollout host: weights in, groups and evaluations out."""

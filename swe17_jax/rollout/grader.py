@@ -1,0 +1,49 @@
+"""Grades submissions in threads, beside the engine."""
+
+import asyncio
+import collections
+import os
+from collections.abc import Mapping
+
+from swe17_jax.errors import Error, SandboxError
+from swe17_jax.records import Grade, Task
+from swe17_jax.sandbox import SandboxConfig
+from swe17_jax.tasks.grading import grade
+
+_REMEMBERED = 4096
+_BROKEN_IN_A_ROW = 64
+
+
+class Grader:
+    """A group's episodes often write the same code. That is run once."""
+
+    def __init__(self, config: SandboxConfig) -> None:
+        self._config = config
+        # More sandboxes than cores would turn slow answers into timeouts.
+        self._cores = asyncio.Semaphore(os.cpu_count() or 1)
+        self._grades: collections.OrderedDict[tuple, asyncio.Future[Grade]] = collections.OrderedDict()
+        self._broken = 0
+
+    async def __call__(self, task: Task, changes: Mapping[str, str]) -> Grade:
+        key = (id(task), *sorted(changes.items()))  # a training and a held-out task may share an id
+        if key not in self._grades:
+            self._grades[key] = asyncio.ensure_future(self._run(task, changes))
+            if len(self._grades) > _REMEMBERED:
+                self._grades.popitem(last=False)
+        try:
+            return await self._grades[key]
+        except SandboxError:
+            self._grades.pop(key, None)
+            raise
+
+    async def _run(self, task: Task, changes: Mapping[str, str]) -> Grade:
+        async with self._cores:
+            try:
+                result = await asyncio.to_thread(grade, task, changes, self._config)
+            except SandboxError as error:
+                self._broken += 1
+                if self._broken >= _BROKEN_IN_A_ROW:
+                    raise Error(f"the sandbox has broken {self._broken} times in a row: {error}") from error
+                raise
+        self._broken = 0
+        return result

@@ -1,0 +1,84 @@
+"""A run's config, and its presets."""
+
+import dataclasses
+import os
+from typing import Any
+
+from swe17_jax.agent.episode import AgentConfig
+from swe17_jax.engine.jax_engine import EngineConfig
+from swe17_jax.errors import require
+from swe17_jax.options import option, override
+from swe17_jax.recipe.objective import LossConfig
+from swe17_jax.recipe.sampling import SamplingConfig
+from swe17_jax.rollout.play import RolloutConfig
+from swe17_jax.sandbox import SandboxConfig
+from swe17_jax.sync.manifest import SyncConfig
+from swe17_jax.train.learner import OptimizerConfig
+from swe17_jax.train.loop import TrainConfig
+
+PRESETS: dict[str, dict[str, Any]] = {
+    "default": {},
+    "tiny": {
+        "model": "",
+        "steps": 30,
+        "optimizer.learning_rate": 5e-4,
+        "rollout.eval_every": 10,
+        "sync.poll_s": 0.02,
+    },
+}
+
+
+@dataclasses.dataclass(frozen=True)
+class DeviceConfig:
+    dtype: str = option(
+        "auto",
+        "Of the computation. auto: float32 on a CPU, else bfloat16.",
+        choices=("auto", "float32", "bfloat16"),
+    )
+    model_parallel: int = option(
+        1, "Devices that split each matrix. The rest split the batch and the storage."
+    )
+
+
+@dataclasses.dataclass(frozen=True)
+class RunConfig:
+    preset: str = option(
+        "default", "Sets the other defaults, and the built-in tasks.", choices=tuple(PRESETS)
+    )
+    run_dir: str = option("runs/default", "The run's folder. If it holds a run, that is resumed.")
+    model: str = option(
+        "HuggingFaceTB/SmolLM2-135M-Instruct",
+        "A hub id or a folder. Empty in the tiny preset, which makes its own.",
+    )
+    tasks: str = option("", "A task file to train on. Empty: the preset's tasks.")
+    eval_tasks: str = option("", "A held-out task file. Empty: a fifth of --tasks, or the preset's.")
+    steps: int = option(24, "Optimizer steps. Raising it extends a run.")
+    seed: int = option(0, "Seeds the order of tasks and all sampling.")
+    lockstep: bool = option(False, "Trainer and rollouts take turns, so that the seed fixes the result.")
+    sampling: SamplingConfig = dataclasses.field(default_factory=SamplingConfig)
+    loss: LossConfig = dataclasses.field(default_factory=LossConfig)
+    optimizer: OptimizerConfig = dataclasses.field(default_factory=OptimizerConfig)
+    train: TrainConfig = dataclasses.field(default_factory=TrainConfig)
+    sync: SyncConfig = dataclasses.field(default_factory=SyncConfig)
+    rollout: RolloutConfig = dataclasses.field(default_factory=RolloutConfig)
+    agent: AgentConfig = dataclasses.field(default_factory=AgentConfig)
+    engine: EngineConfig = dataclasses.field(default_factory=EngineConfig)
+    sandbox: SandboxConfig = dataclasses.field(default_factory=SandboxConfig)
+    devices: DeviceConfig = dataclasses.field(default_factory=DeviceConfig)
+
+    def __post_init__(self) -> None:
+        require(self.model or self.preset == "tiny", "--model is empty")
+        require(self.steps >= 0 and self.seed >= 0, "steps and seed must be at least 0")
+        behind = self.sync.publish_every - 1 + (self.train.lockstep_lag if self.lockstep else 0)
+        require(
+            self.train.max_staleness >= behind,
+            f"train.max_staleness is {self.train.max_staleness}, but sync.publish_every and any lockstep lag "
+            f"leave the rollouts up to {behind} steps behind, so the trainer would wait for ever",
+        )
+
+
+def preset(name: str = "default", **settings: Any) -> RunConfig:
+    """A preset with some settings changed. They are named as the flags are: `**{"sampling.top_p": 1}`."""
+    require(name in PRESETS, f"unknown preset {name!r}; there are: {', '.join(PRESETS)}")
+    settings = {key: os.fspath(v) if isinstance(v, os.PathLike) else v for key, v in settings.items()}
+    return override(RunConfig(), {"preset": name, "run_dir": f"runs/{name}", **PRESETS[name], **settings})

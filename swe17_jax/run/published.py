@@ -1,0 +1,73 @@
+"""Reads a run's published weights, and exports them."""
+
+import dataclasses
+import time
+from pathlib import Path
+
+from flax.traverse_util import unflatten_dict
+
+from swe17_jax.errors import require
+from swe17_jax.model.checkpoint import check_destination, write_model
+from swe17_jax.model.hub import config_of
+from swe17_jax.options import option
+from swe17_jax.progress import bar, say
+from swe17_jax.run.stored import read_stored
+from swe17_jax.run.stores import open_store
+from swe17_jax.store.results import read_run
+from swe17_jax.sync.manifest import Manifest
+from swe17_jax.sync.subscriber import Subscriber
+
+LATEST = -1
+
+
+@dataclasses.dataclass(frozen=True)
+class ExportConfig:
+    run_dir: str = option("", "The run's folder.")
+    out: str = option("", "The folder to write: a new one, or an earlier export.")
+    version: int = option(LATEST, "The published version. -1 is the latest.")
+    follow: bool = option(False, "Keep the folder at the latest version until the run's last step.")
+
+
+def fetch_version(subscriber: Subscriber, version: int) -> Manifest:
+    manifests = subscriber.history.refresh()
+    require(manifests, "the run has published no weights yet")
+    require(
+        LATEST <= version < len(manifests),
+        f"there is no version {version}; the latest is {len(manifests) - 1}",
+    )
+    manifest = manifests[version]
+    with bar(f"Fetching version {manifest.version}", 1, unit="version", leave=False) as progress:
+
+        def show(done: int, total: int) -> None:
+            progress.total = total
+            progress.update(done - progress.n)
+
+        subscriber.advance(manifest.version, show)
+    return manifest
+
+
+def export(config: ExportConfig) -> Manifest:
+    """Writes a Hugging Face folder, and returns the version that it holds."""
+    require(config.out, "--out is required")
+    require(not config.follow or config.version == LATEST, "--follow and --version exclude each other")
+    store, out = open_store(config.run_dir), Path(config.out).expanduser()
+    check_destination(out)
+    subscriber = Subscriber(store)
+    if config.follow and not subscriber.history.refresh():
+        say(f"Waiting for the first version in {config.run_dir}")
+        _await_version(subscriber, 0)
+    files = read_stored(store, config.run_dir).files
+    while True:
+        manifest = fetch_version(subscriber, config.version)
+        write_model(
+            out, files, config_of(files), unflatten_dict(subscriber.weights, sep="/"), manifest.version
+        )
+        if not config.follow or manifest.step >= read_run(store).config["steps"]:
+            return manifest
+        say(f"Wrote version {manifest.version}; waiting for the next")
+        _await_version(subscriber, manifest.version + 1)
+
+
+def _await_version(subscriber: Subscriber, version: int) -> None:
+    while len(subscriber.history.refresh()) <= version:
+        time.sleep(1)

@@ -1,0 +1,153 @@
+"""Creates a run in its store, or opens the one that is there. Bad input is refused before anything is written."""
+
+import dataclasses
+import functools
+import os
+from collections.abc import Callable
+from typing import Any
+
+from swe17_jax.agent.episode import AgentConfig, fit
+from swe17_jax.errors import require
+from swe17_jax.model import hub
+from swe17_jax.model.transformer import Params
+from swe17_jax.options import flatten, override
+from swe17_jax.protocols import Store
+from swe17_jax.records import Task
+from swe17_jax.run import tiny
+from swe17_jax.run.config import RunConfig, preset
+from swe17_jax.run.task_sets import choose_tasks, drop_unsolvable
+from swe17_jax.store import documents, layout
+from swe17_jax.store.results import RunRecord, read_run
+from swe17_jax.tasks.files import dump_tasks, load_tasks, parse_tasks
+from swe17_jax.tokenizer import Tokenizer
+
+# Each start has its own. The store never decides where code runs.
+_LOCAL = ("run_dir", "sandbox.")
+# These do not change what is learned, so a resumed run may change them. Task files are compared by content.
+_CHANGEABLE = (
+    *(
+        "steps",
+        "tasks",
+        "eval_tasks",
+        "engine.",
+        "devices.model_parallel",
+        "sync.poll_s",
+        "rollout.eval_every",
+    ),
+    *("optimizer.microbatch_tokens", "optimizer.remat", "train.checkpoint_every", "train.patience"),
+)
+
+
+@dataclasses.dataclass(frozen=True)
+class StoredRun:
+    """All that either role needs besides weights."""
+
+    config: RunConfig
+    limits: AgentConfig
+    files: dict[str, bytes]
+    tasks: list[Task]
+    eval_tasks: list[Task]
+
+
+def read_stored(store: Store, run_dir: str) -> StoredRun:
+    record = read_run(store)
+    files = {
+        name: documents.need(store, layout.model_file(name))
+        for name in hub.MODEL_FILES
+        if name in record.fingerprints
+    }
+    for name, data in files.items():
+        intact = documents.content_hash(data) == record.fingerprints[name]
+        require(intact, f"{store.url(layout.model_file(name))} has changed since the run began")
+    tasks, eval_tasks = (
+        parse_tasks(documents.need(store, key), store.url(key))
+        for key in (layout.TRAIN_TASKS, layout.EVAL_TASKS)
+    )
+    config = stored_config(record, run_dir)
+    return StoredRun(config, AgentConfig(record.context, record.max_tokens), files, tasks, eval_tasks)
+
+
+def stored_config(record: RunRecord, run_dir: str) -> RunConfig:
+    return preset(record.config["preset"], **record.config, run_dir=run_dir)
+
+
+def create_or_open(store: Store, config: RunConfig) -> tuple[StoredRun, Callable[[], Params]]:
+    """Also returns how to get the initial weights, which only a run without a checkpoint needs."""
+    if os.path.isdir(os.path.expanduser(config.model)):
+        config = override(config, {"model": os.path.abspath(os.path.expanduser(config.model))})
+    record = documents.read(store, layout.RUN, RunRecord)
+    loaded: list[Params] = []
+    if record is None:
+        loaded.append(_create(store, config))
+    else:
+        _update(store, record, config)
+    run = dataclasses.replace(read_stored(store, config.run_dir), config=config)
+    return run, loaded.pop if loaded else functools.partial(_initial_params, config, run.files)
+
+
+def shared_settings(config: RunConfig) -> dict[str, Any]:
+    return {name: value for name, value in flatten(config).items() if not name.startswith(_LOCAL)}
+
+
+def _initial_params(config: RunConfig, files: dict[str, bytes]) -> Params:
+    if config.model:
+        return hub.fetch_params(config.model, hub.config_of(files))
+    return tiny.warm_start(files, config.seed, config.devices)
+
+
+def _fingerprint(path: str) -> str:
+    return documents.content_hash(dump_tasks(load_tasks(path))) if path else ""
+
+
+def _create(store: Store, config: RunConfig) -> Params:
+    tasks, eval_tasks = choose_tasks(config)
+    files = hub.read_files(config.model) if config.model else tiny.model_files()
+    model = hub.config_of(files)
+    limits = fit(config.agent, Tokenizer(files), tasks + eval_tasks, model.max_positions)
+    if config.tasks:
+        tasks = drop_unsolvable(tasks, config.sandbox, "training")
+    if config.tasks or config.eval_tasks:
+        eval_tasks = drop_unsolvable(eval_tasks, config.sandbox, "held-out")
+    objects = {layout.model_file(name): data for name, data in files.items()}
+    objects |= {layout.TRAIN_TASKS: dump_tasks(tasks), layout.EVAL_TASKS: dump_tasks(eval_tasks)}
+    for key, data in objects.items():
+        require(store.get(key) in (None, data), f"{store.url(key)} is in the way; choose another --run_dir")
+    for folder in (layout.TRAINERS, layout.CHECKPOINTS):
+        require(
+            not store.list(folder),
+            f"{store.url(folder)} is there without a run.json; choose another --run_dir",
+        )
+    fingerprints = {name: documents.content_hash(data) for name, data in files.items()}
+    fingerprints |= {"tasks": _fingerprint(config.tasks), "eval_tasks": _fingerprint(config.eval_tasks)}
+    record = RunRecord(shared_settings(config), fingerprints, limits.context, limits.max_tokens)
+
+    params = _initial_params(config, files)
+    # run.json goes last, so that it never names what is not there.
+    for key, data in (objects | {layout.RUN: documents.encode(record)}).items():
+        ours = store.create(key, data) or store.get(key) == data
+        require(ours, f"another process has just started a different run in {config.run_dir}")
+    return params
+
+
+def _update(store: Store, record: RunRecord, config: RunConfig) -> None:
+    old, new = shared_settings(stored_config(record, config.run_dir)), shared_settings(config)
+    conflicts = [
+        f"--{name} is {old[name]!r} there and {value!r} here"
+        for name, value in new.items()
+        if value != old[name] and not name.startswith(_CHANGEABLE)
+    ]
+    for name in ("tasks", "eval_tasks"):
+        gone = new[name] == old[name] and not os.path.exists(new[name])  # the run has its own copy
+        if not gone and _fingerprint(new[name]) != record.fingerprints[name]:
+            conflicts.append(f"--{name} holds other tasks than the run began with")
+    require(
+        not conflicts,
+        f"the run in {config.run_dir} has a conflicting config: {'; '.join(conflicts[:4])}. "
+        "Resume it with the same flags, or choose another --run_dir",
+    )
+    taken = len(store.list(layout.LEDGER))
+    require(
+        config.steps >= taken, f"--steps is {config.steps}, but the run in {config.run_dir} has taken {taken}"
+    )
+    if new != record.config:
+        store.put(layout.RUN, documents.encode(dataclasses.replace(record, config=new)))

@@ -1,0 +1,55 @@
+"""Decides a new run's training and held-out tasks."""
+
+import concurrent.futures
+import os
+
+from swe17_jax.errors import require
+from swe17_jax.progress import bar, say
+from swe17_jax.records import Task
+from swe17_jax.run.config import RunConfig
+from swe17_jax.sandbox import SandboxConfig
+from swe17_jax.tasks.arithmetic import arithmetic_tasks
+from swe17_jax.tasks.builtin import repair_tasks
+from swe17_jax.tasks.files import hold_out, load_tasks
+from swe17_jax.tasks.grading import grade
+
+_NAMED = 5  # dropped tasks that are listed one by one
+
+
+def choose_tasks(config: RunConfig) -> tuple[list[Task], list[Task]]:
+    if not config.tasks:
+        train, held_out = arithmetic_tasks() if config.preset == "tiny" else repair_tasks()
+    else:
+        train = load_tasks(config.tasks)
+        if not config.eval_tasks:
+            train, held_out = hold_out(train)
+    if config.eval_tasks:
+        held_out = load_tasks(config.eval_tasks)
+        if shared := {task.id for task in train} & {task.id for task in held_out}:
+            say(f"Warning: {len(shared)} ids, such as {min(shared)!r}, are both trained on and held out")
+    return train, held_out
+
+
+def drop_unsolvable(tasks: list[Task], sandbox: SandboxConfig, purpose: str) -> list[Task]:
+    """A task whose own solution fails would teach nothing, or something wrong."""
+
+    def failure(task: Task) -> str | None:
+        result = grade(task, task.solution, sandbox) if task.solution else None
+        return result.reason if result and result.reward < 1 else None
+
+    kept, dropped = [], []
+    with (
+        concurrent.futures.ThreadPoolExecutor(os.cpu_count()) as pool,
+        bar(f"Checking the {purpose} tasks' solutions", len(tasks), unit="task", leave=False) as progress,
+    ):
+        for task, reason in zip(tasks, pool.map(failure, tasks), strict=True):
+            if reason:
+                dropped.append(f"{task.id!r} ({reason})")
+            else:
+                kept.append(task)
+            progress.update()
+    listing = ", ".join(dropped[:_NAMED]) + (", ..." if len(dropped) > _NAMED else "")
+    require(kept, f"no {purpose} task's solution passes its own cases: {listing}")
+    if dropped:
+        say(f"Dropped {len(dropped)} {purpose} tasks whose solution fails its own cases: {listing}")
+    return kept

@@ -1,0 +1,109 @@
+"""A group as one object: safetensors of all its segments laid end to end, with a JSON header."""
+
+import dataclasses
+import math
+
+import numpy as np
+import safetensors
+import safetensors.numpy
+
+from swe17_jax.errors import InputError, require
+from swe17_jax.records import Episode, Group, Samples, Segment, Stop
+from swe17_jax.store import documents
+
+_DTYPES = {
+    "context": np.int32,
+    "positions": np.int32,
+    "logprobs": np.float32,
+    "entropy": np.float32,
+    "versions": np.int32,
+    "capped": np.bool_,
+    "kept_sizes": np.int32,
+    "kept_ids": np.int32,
+}
+_HASH_BYTES = 32
+
+
+@dataclasses.dataclass(frozen=True)
+class _Header:
+    task_id: str
+    episodes: list[dict]  # an episode's fields; in place of each segment, the lengths of its arrays
+
+
+def _arrays(segment: Segment) -> dict[str, np.ndarray]:
+    arrays = {**vars(segment.samples), "context": segment.tokens, "positions": segment.positions}
+    return {name: np.asarray(arrays[name], dtype) for name, dtype in _DTYPES.items()}
+
+
+def encode_group(group: Group) -> bytes:
+    segments = [[_arrays(segment) for segment in episode.segments] for episode in group.episodes]
+    episodes = [
+        vars(episode) | {"segments": [[len(array) for array in arrays.values()] for arrays in own]}
+        for episode, own in zip(group.episodes, segments, strict=True)
+    ]
+    tensors = {name: np.concatenate([arrays[name] for own in segments for arrays in own]) for name in _DTYPES}
+    tensors["header"] = np.frombuffer(documents.encode(_Header(group.task_id, episodes)), np.uint8)
+    body = safetensors.numpy.save(tensors)
+    return body + documents.content_hash(body).encode()
+
+
+def decode_group(data: bytes, key: str) -> Group:
+    body, checksum = data[:-_HASH_BYTES], data[-_HASH_BYTES:]
+    require(documents.content_hash(body).encode() == checksum, f"{key} is damaged, or is not a group")
+
+    def take_segment(lengths: list[int]) -> Segment:
+        taken = {}
+        for (name, dtype), length in zip(_DTYPES.items(), lengths, strict=True):
+            taken[name], tensors[name] = np.split(
+                tensors[name].astype(dtype, casting="no", copy=False), [length]
+            )
+        context, positions = taken.pop("context"), taken.pop("positions")
+        return Segment(context, positions, Samples(tokens=context[positions], **taken))
+
+    try:
+        tensors = safetensors.numpy.load(body)
+        header = documents.decode(_Header, tensors["header"].tobytes(), key)
+        episodes = [
+            Episode(
+                **fields
+                | {"segments": tuple(map(take_segment, fields["segments"])), "stop": Stop(fields["stop"])}
+            )
+            for fields in header.episodes
+        ]
+    except InputError:
+        raise
+    except (safetensors.SafetensorError, LookupError, TypeError, ValueError) as error:
+        raise InputError(f"{key} is not a well-formed group: {error!r}") from None
+    return Group(header.task_id, tuple(episodes))
+
+
+def check_group(group: Group, *, vocab_size: int, context: int, max_kept: int) -> None:
+    """Refuses a group that would train on something other than what was sampled.
+
+    `max_kept` is 0 for a run that records no kept-sets.
+    """
+    require(group.episodes and all(episode.segments for episode in group.episodes), "it has no tokens")
+    for episode in group.scored:
+        require(
+            isinstance(episode.score, int | float) and math.isfinite(episode.score), "a score is not a number"
+        )
+    for segment in (segment for episode in group.episodes for segment in episode.segments):
+        samples, count = segment.samples, len(segment.positions)
+        sizes = samples.kept_sizes
+        per_token = (samples.logprobs, samples.entropy, samples.versions, samples.capped, sizes)
+        require(count and all(array.shape == (count,) for array in per_token), "its arrays differ in length")
+        require(np.all(np.diff(segment.positions, prepend=0) > 0), "its sampled positions do not rise from 1")
+        require(len(segment.tokens) <= context, f"a segment is longer than the context of {context}")
+        for ids in (segment.tokens, samples.kept_ids):
+            require(np.all((ids >= 0) & (ids < vocab_size)), "a token is outside the vocabulary")
+        require(
+            np.all(np.isfinite(samples.logprobs) & np.isfinite(samples.entropy)),
+            "a probability is not finite",
+        )
+        in_range = np.all((sizes >= min(max_kept, 1)) & (sizes <= max_kept))
+        require(in_range and sizes.sum() == len(samples.kept_ids), "its kept-sets have the wrong sizes")
+        owner = np.repeat(np.arange(count), sizes)
+        found = np.bincount(owner[samples.kept_ids == samples.tokens[owner]], minlength=count)
+        require(np.all((found > 0) | (sizes == 0)), "a sampled token is not in its kept-set")
+        entries = owner.astype(np.int64) * vocab_size + samples.kept_ids
+        require(len(np.unique(entries)) == len(entries), "a kept-set lists a token twice")

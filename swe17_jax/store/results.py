@@ -1,0 +1,43 @@
+"""What a run leaves for its readers."""
+
+import dataclasses
+from typing import Any
+
+from swe17_jax.errors import InputError
+from swe17_jax.protocols import Store
+from swe17_jax.store import documents, layout
+
+
+@dataclasses.dataclass(frozen=True)
+class RunRecord:
+    """run.json."""
+
+    config: dict[str, Any]  # by flag name
+    fingerprints: dict[str, str]  # of the model's files and the task files
+    context: int  # the limits that the tasks were fitted to
+    max_tokens: int
+
+
+def read_run(store: Store) -> RunRecord:
+    record = documents.read(store, layout.RUN, RunRecord)
+    if record is None:
+        raise InputError(f"there is no run in {store.url('')}")
+    return record
+
+
+@dataclasses.dataclass(frozen=True)
+class StepMetrics:
+    step: int
+    values: dict[str, float | None]  # None stands for a value that is not finite
+
+
+@dataclasses.dataclass(frozen=True)
+class Evaluation:
+    """One pinned version on the held-out tasks. The lists have an entry for each task."""
+
+    version: int
+    step: int
+    ids: list[str]
+    families: list[str]
+    scores: list[list[float | None]]  # for each sample; None where the sandbox broke
+    reasons: list[list[str]]

@@ -1,0 +1,153 @@
+"""Packs sequences into rows of a static shape. The next-token shift happens here, and only here.
+
+A row is a forest in depth-first order: sequences that begin alike, such as a group's episodes, share the
+tokens that they have in common, and a token sees exactly its ancestors. So a prompt costs one forward
+pass a group, not one an episode.
+"""
+
+import dataclasses
+from collections.abc import Sequence
+from typing import NamedTuple
+
+import numpy as np
+
+from swe17_jax.errors import require
+from swe17_jax.records import Segment
+
+_OPEN_ROWS = 16  # how far back a sequence looks for room
+# Shapes are rounded up to powers of two from these floors, so that a run compiles few of them.
+_MIN_MICROBATCHES = 32  # those past `count` are never computed
+_MIN_ENTRIES_PER_TOKEN = 8
+
+
+@dataclasses.dataclass(frozen=True, eq=False)
+class Example:
+    """A sequence, and the N tokens in it that are trained."""
+
+    tokens: np.ndarray  # [T]
+    positions: np.ndarray  # [N], rising
+    advantage: float
+    logprobs: np.ndarray  # [N]: log μ
+    kept_sizes: np.ndarray  # [N]; zeros when the whole vocabulary is scored
+    kept_ids: np.ndarray
+
+
+def from_segment(segment: Segment, advantage: float, replay: bool) -> Example:
+    samples, sizes = segment.samples, segment.samples.kept_sizes
+    if not replay:
+        sizes = np.zeros_like(sizes)
+    # A set of one has log π = log μ = 0 and no gradient, so it needs no logits at all.
+    trained = sizes != 1
+    kept_ids = samples.kept_ids[np.repeat(trained, sizes)] if replay else samples.kept_ids[:0]
+    return Example(
+        segment.tokens,
+        segment.positions[trained],
+        advantage,
+        samples.logprobs[trained],
+        sizes[trained],
+        kept_ids,
+    )
+
+
+def from_demonstration(prompt: Sequence[int], reply: Sequence[int]) -> Example:
+    tokens, nothing = np.array([*prompt, *reply], np.int32), np.zeros(len(reply), np.int32)
+    return Example(tokens, np.arange(len(prompt), len(tokens)), 1.0, nothing, nothing, nothing[:0])
+
+
+class Rows(NamedTuple):
+    """Arrays [micro-batches, rows, ...] over a row's T tokens, N targets or E kept entries."""
+
+    tokens: np.ndarray  # [T]
+    positions: np.ndarray  # [T]: depth in the tree
+    ends: np.ndarray  # [T]: token s is seen by the tokens s <= t < ends[s]
+    sources: np.ndarray  # [N]: the token whose hidden state predicts the target; -1 pads
+    targets: np.ndarray  # [N]
+    logprobs: np.ndarray  # [N]: log μ
+    advantages: np.ndarray  # [N]
+    kept_ids: np.ndarray  # [E]; -1 pads
+    kept_owners: np.ndarray  # [E]: the target whose set holds the entry
+
+
+class Batch(NamedTuple):
+    rows: Rows
+    count: np.ndarray  # micro-batches that are not padding
+    sampled_tokens: np.ndarray  # the loss's denominator: it counts singletons too
+
+
+class _Row:
+    def __init__(self, length: int) -> None:
+        self._length = length
+        self.tokens, self.positions = np.zeros(length, np.int32), np.zeros(length, np.int32)
+        self.ends = np.arange(1, length + 1, dtype=np.int32)
+        self.examples: list[Example] = []
+        self.sources: list[np.ndarray] = []
+        self._path = np.zeros(0, np.int32)  # where the last sequence's tokens are
+        self._used = self._targets = 0
+
+    def _shared(self, context: np.ndarray) -> int:
+        last = self.tokens[self._path[: len(context)]]
+        return int(np.argmin(np.append(last == context[: len(last)], False)))
+
+    def add(self, example: Example, context: np.ndarray) -> bool:
+        """Adds the example if it fits."""
+        shared = self._shared(context)
+        used, targets = self._used + len(context) - shared, self._targets + len(example.positions)
+        if max(used, targets) > self._length:
+            return False
+        new = np.arange(self._used, used, dtype=np.int32)
+        self.tokens[new], self.positions[new] = context[shared:], np.arange(shared, len(context))
+        if len(new):
+            self._path = np.concatenate([self._path[:shared], new])
+            self.ends[self._path] = used
+        self.examples.append(example)
+        self.sources.append(self._path[example.positions - 1])
+        self._used, self._targets = used, targets
+        return True
+
+
+def _bucket(size: int, floor: int) -> int:
+    return floor << ((max(size, 1) - 1) // floor).bit_length()
+
+
+def pack(examples: Sequence[Example], sampled_tokens: int, length: int, rows_per_microbatch: int) -> Batch:
+    # Nothing from an example's last target on is an input to any target.
+    inputs = [
+        (example, example.tokens[: example.positions[-1]]) for example in examples if len(example.positions)
+    ]
+    rows: list[_Row] = []
+    # Sorting puts sequences that begin alike side by side.
+    for example, context in sorted(inputs, key=lambda pair: pair[1].astype(">u4").tobytes()):
+        require(len(context) <= length, f"a sequence of {len(context)} tokens does not fit a row of {length}")
+        if not any(row.add(example, context) for row in reversed(rows[-_OPEN_ROWS:])):
+            rows.append(_Row(length))
+            rows[-1].add(example, context)
+
+    count = -(-len(rows) // rows_per_microbatch)
+    shape = (_bucket(count, _MIN_MICROBATCHES), rows_per_microbatch)
+    most_entries = max((sum(len(example.kept_ids) for example in row.examples) for row in rows), default=0)
+    entries = _bucket(most_entries, _MIN_ENTRIES_PER_TOKEN * length)
+
+    def lay(
+        parts: list[list[np.ndarray]], fill: int, width: int = length, dtype: type = np.int32
+    ) -> np.ndarray:
+        array: np.ndarray = np.full((shape[0] * shape[1], width), fill, dtype)
+        for line, pieces in zip(array, parts, strict=False):
+            line[: sum(map(len, pieces))] = np.concatenate(pieces)
+        return array.reshape(*shape, width)
+
+    held = [row.examples for row in rows]
+    sizes = [np.concatenate([e.kept_sizes for e in row]) for row in held]
+    arrays = Rows(
+        tokens=lay([[row.tokens] for row in rows], 0),
+        positions=lay([[row.positions] for row in rows], 0),
+        ends=lay([[row.ends] for row in rows], length),
+        sources=lay([row.sources for row in rows], -1),
+        targets=lay([[e.tokens[e.positions] for e in row] for row in held], 0),
+        logprobs=lay([[e.logprobs for e in row] for row in held], 0, dtype=np.float32),
+        advantages=lay(
+            [[np.full(len(e.positions), e.advantage) for e in row] for row in held], 0, dtype=np.float32
+        ),
+        kept_ids=lay([[e.kept_ids for e in row] for row in held], -1, entries),
+        kept_owners=lay([[np.repeat(np.arange(len(row)), row)] for row in sizes], 0, entries),
+    )
+    return Batch(arrays, np.array(count, np.int32), np.array(sampled_tokens, np.float32))
