@@ -1,5 +1,6 @@
 """Text and chat messages to ids. What users and models write never becomes a control token."""
 
+import codecs
 import json
 import re
 import secrets
@@ -24,13 +25,17 @@ class Tokenizer:
     def __init__(self, files: Mapping[str, bytes]) -> None:
         require("tokenizer.json" in files, "the model has no tokenizer.json")
         try:
-            self._tokenizer = tokenizers.Tokenizer.from_buffer(files["tokenizer.json"])
+            self._tokenizer = tokenizers.Tokenizer.from_buffer(
+                files["tokenizer.json"].removeprefix(codecs.BOM_UTF8)
+            )
         except ValueError as error:
             raise InputError(f"the model's tokenizer.json cannot be read: {error}") from None
         self._tokenizer.no_truncation()
         self._tokenizer.no_padding()
         self.size = max(self._tokenizer.get_vocab().values()) + 1
-        settings = read_settings(files, "special_tokens_map.json") | read_settings(files, "tokenizer_config.json")
+        settings = read_settings(files, "special_tokens_map.json") | read_settings(
+            files, "tokenizer_config.json"
+        )
         self._named = {
             name: token["content"] if isinstance(token, dict) else token
             for name in ("bos_token", "eos_token", "pad_token", "unk_token")
@@ -58,12 +63,16 @@ class Tokenizer:
         self._tokenizer.add_special_tokens([t.content for t in control.values() if not t.special])
         self._tokenizer.add_tokens(
             [
-                tokenizers.AddedToken(self._aliases[t.content], lstrip=t.lstrip, rstrip=t.rstrip, normalized=False)
+                tokenizers.AddedToken(
+                    self._aliases[t.content], lstrip=t.lstrip, rstrip=t.rstrip, normalized=False
+                )
                 for t in control.values()
             ]
         )
         self._tokenizer.encode_special_tokens = True
-        self._real_ids = {self._tokenizer.token_to_id(self._aliases[t.content]): i for i, t in control.items()}
+        self._real_ids = {
+            self._tokenizer.token_to_id(self._aliases[t.content]): i for i, t in control.items()
+        }
 
     def _escape(self, message: Message) -> Message:
         # An assistant may write <think>, and templates look for it.
@@ -77,14 +86,21 @@ class Tokenizer:
                 messages=[self._escape(message) for message in messages],
                 add_generation_prompt=reply_next,
                 enable_thinking=False,
+                tools=None,
+                documents=None,
                 **self._named,
             )
-        except jinja2.TemplateError as error:
+        except (jinja2.TemplateError, TypeError, ValueError) as error:
             raise InputError(f"the model's chat template failed: {error}") from None
 
     def _encode_markup(self, rendered: str) -> list[int]:
         text = self._control.sub(lambda m: self._aliases[m[0]], rendered).replace(f"({self._secret})", "")
         return [self._real_ids.get(token, token) for token in self.encode(text)]
+
+    def _encode_continuation(self, text: str) -> list[int]:
+        # SentencePiece puts a space before a text's first word, which would indent a reply's first line.
+        newline, ids = self.encode("\n"), self._encode_markup("\n" + text)
+        return ids[len(newline) :] if ids[: len(newline)] == newline else self._encode_markup(text)
 
     def encode(self, text: str) -> list[int]:
         return self._tokenizer.encode(text, add_special_tokens=False).ids
@@ -99,13 +115,13 @@ class Tokenizer:
         return self._encode_markup(self._render(messages, reply_next=True) + start)
 
     def reply(self, messages: Sequence[Message], content: str) -> list[int]:
-        """What a model would sample after `prompt(messages)` to say `content`, its end-of-turn token included."""
+        """What a model would sample after `prompt(messages)` to say `content` and end its turn."""
         marker = f"<{self._secret}>"
         after = self._render([*messages, {"role": "assistant", "content": marker}], reply_next=False)
         stops = [i for i in self._encode_markup(after.rpartition(marker)[2]) if i in self.stop_ids]
         require(stops or self.stop_ids, "the model names no end-of-sequence token")
         text = self._escape({"role": "assistant", "content": content})["content"]
-        return [*self._encode_markup(text), stops[0] if stops else min(self.stop_ids)]
+        return [*self._encode_continuation(text), stops[0] if stops else min(self.stop_ids)]
 
     def ids_containing(self, text: str) -> frozenset[int]:
         pieces = self._tokenizer.decode_batch([[i] for i in range(self.size)])
@@ -131,17 +147,23 @@ def _compile_template(files: Mapping[str, bytes], settings: Mapping[str, Any]) -
     if isinstance(source, list):
         source = {entry["name"]: entry["template"] for entry in source}.get("default")
     if not source:
-        raise InputError("the model has no chat template; use an instruct model, or add a chat_template.jinja")
+        raise InputError(
+            "the model has no chat template; use an instruct model, or add a chat_template.jinja"
+        )
 
     def refuse(message: str) -> NoReturn:
         raise jinja2.TemplateError(message)
 
+    # transformers' own tag marks the assistant's text, and renders as its body.
+    source = re.sub(r"(\{%[-+]?\s*(?:end)?)generation(?=\s*[-+]?%\})", r"\1with", source)
     # No `strftime_now`: a prompt that holds today's date would not be reproducible.
     environment = jinja2.sandbox.ImmutableSandboxedEnvironment(
         trim_blocks=True, lstrip_blocks=True, extensions=["jinja2.ext.loopcontrols"]
     )
     environment.globals["raise_exception"] = refuse
-    environment.filters["tojson"] = lambda value, **options: json.dumps(value, **{"ensure_ascii": False} | options)
+    environment.filters["tojson"] = lambda value, **options: json.dumps(
+        value, **{"ensure_ascii": False} | options
+    )
     try:
         return environment.from_string(source)
     except jinja2.TemplateError as error:

@@ -24,7 +24,10 @@ class EngineConfig:
     steps_per_call: int = option(1, "Tokens decoded per dispatch. More hides an accelerator's launch time.")
 
     def __post_init__(self) -> None:
-        require(min(self.slots, self.steps_per_call) >= 1, "engine.slots and engine.steps_per_call must be at least 1")
+        require(
+            min(self.slots, self.steps_per_call) >= 1,
+            "engine.slots and engine.steps_per_call must be at least 1",
+        )
 
 
 class JaxEngine:
@@ -43,6 +46,7 @@ class JaxEngine:
         self._decoder = Decoder(model, sampling, config.slots, length, dtype, mesh)
         self._scheduler = Scheduler(config.slots, length)
         self._version: int | None = None
+        self._failed = False  # the last step did, so the cache cannot be trusted
         self._results: dict[Job, asyncio.Future[Samples]] = {}
         self._pump: asyncio.Task[None] | None = None
         self._device = asyncio.Lock()
@@ -53,11 +57,14 @@ class JaxEngine:
         prompt = request.prompt
         require(self._version is not None, "the engine has no weights yet")
         require(prompt and request.max_tokens > 0, "a request needs a prompt and room for one token")
-        require(min(prompt) >= 0 and max(prompt) < self._vocab_size, "a prompt's token is outside the vocabulary")
+        require(
+            min(prompt) >= 0 and max(prompt) < self._vocab_size, "a prompt's token is outside the vocabulary"
+        )
         require(
             len(prompt) + request.max_tokens <= self._length,
-            f"{len(prompt)} prompt tokens and {request.max_tokens} more do not fit a context of {self._length}",
+            f"{len(prompt)} tokens and {request.max_tokens} more do not fit a context of {self._length}",
         )
+        require(0 <= request.seed < 2**64, f"a request's seed must fit 64 unsigned bits, not {request.seed}")
         job = Job(request)
         result = self._results[job] = asyncio.get_running_loop().create_future()
         self._scheduler.queue.append(job)
@@ -81,12 +88,17 @@ class JaxEngine:
             while not self._scheduler.idle:
                 await self._released.wait()
                 async with self._device:
+                    self._drop_cancelled()
+                    if self._scheduler.idle or not self._released.is_set():  # paused while it waited
+                        continue
                     admissions = self._scheduler.admit()
                     draws = await asyncio.to_thread(self._advance, admissions, *self._scheduler.inputs())
                     assert self._version is not None
                     for job in self._scheduler.record(draws, self._version):
-                        self._finish(job)
+                        if not (result := self._results.pop(job)).cancelled():
+                            result.set_result(job.samples())
         except Exception as error:  # every caller must hear of it, or it would wait for ever
+            self._failed = True
             self._scheduler = Scheduler(self._config.slots, self._length)
             for result in self._results.values():
                 if not result.done():
@@ -95,18 +107,25 @@ class JaxEngine:
         finally:
             self._pump = None
 
-    def _advance(self, admissions: list[Admission], tokens: np.ndarray, positions: np.ndarray, seeds: np.ndarray) -> Draw:
+    def _drop_cancelled(self) -> None:
+        if cancelled := {job for job, result in self._results.items() if result.cancelled()}:
+            self._scheduler.drop(cancelled)
+            for job in cancelled:
+                del self._results[job]
+
+    def _advance(
+        self, admissions: list[Admission], tokens: np.ndarray, positions: np.ndarray, seeds: np.ndarray
+    ) -> Draw:
+        if self._failed:
+            self._decoder.clear()
+            self._failed = False
         for slot, prompt, source in admissions:
             if source is None:
                 self._decoder.prefill(slot, prompt)
             else:
                 self._decoder.copy(source, slot)
-        return self._decoder.decode(tokens, positions, seeds, self._config.steps_per_call)
-
-    def _finish(self, job: Job) -> None:
-        samples = job.samples()
-        if not np.isfinite(samples.logprobs).all():
+        draws = self._decoder.decode(tokens, positions, seeds, self._config.steps_per_call)
+        # A NaN logit can rank last and leave the kept-set finite; the entropy sees the whole vocabulary.
+        if not np.isfinite(draws.entropy[:, positions < self._length]).all():
             raise Error(f"the weights of version {self._version} give logits that are not finite")
-        result = self._results.pop(job)
-        if not result.cancelled():
-            result.set_result(samples)
+        return draws

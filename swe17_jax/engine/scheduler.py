@@ -2,6 +2,7 @@
 
 import collections
 import dataclasses
+from collections.abc import Collection
 from typing import NamedTuple
 
 import numpy as np
@@ -51,6 +52,10 @@ class Scheduler:
     def forget_prompts(self) -> None:
         """After new weights, a new request must not start from keys and values of the old."""
         self._prompts = [None] * len(self._prompts)
+
+    def drop(self, jobs: Collection[Job]) -> None:
+        self.queue = collections.deque(job for job in self.queue if job not in jobs)
+        self._jobs = [None if job in jobs else job for job in self._jobs]
 
     def admit(self) -> list[Admission]:
         admissions = []

@@ -2,6 +2,7 @@
 
 import functools
 from collections.abc import Mapping, Sequence
+from typing import cast
 
 import jax
 import jax.numpy as jnp
@@ -10,9 +11,10 @@ from flax.traverse_util import flatten_dict, unflatten_dict
 from jax.sharding import Mesh
 from jax.typing import DTypeLike
 
+from swe17_jax.errors import require
 from swe17_jax.model.cache import Cache
 from swe17_jax.model.config import ModelConfig
-from swe17_jax.model.transformer import Params, Transformer, param_shardings, to_logits
+from swe17_jax.model.transformer import Params, Transformer, param_shapes, param_shardings, to_logits
 from swe17_jax.recipe.sampling import Draw, SamplingConfig, draw
 
 # A prompt is prefilled in chunks of these widths, so that few programs are compiled and little is padding.
@@ -20,15 +22,28 @@ _PREFILL_WIDTHS = (32, 64, 96, 128, 192, 256, 512)
 
 
 def _forward(
-    model: ModelConfig, params: Params, cache: Cache, tokens_BT: jax.Array, positions_BT: jax.Array, slot: jax.Array | int
+    model: ModelConfig,
+    params: Params,
+    cache: Cache,
+    tokens_BT: jax.Array,
+    positions_BT: jax.Array,
+    slot: jax.Array | int,
 ) -> tuple[jax.Array, Cache]:
     mask_BTS = positions_BT[:, :, None] >= jnp.arange(cache.length)
-    return Transformer(model).apply({"params": params}, tokens_BT, positions_BT, mask_BTS, cache, slot)  # type: ignore[return-value]
+    hidden_BTD, written = Transformer(model).apply(
+        {"params": params}, tokens_BT, positions_BT, mask_BTS, cache, slot
+    )
+    return hidden_BTD, cast(Cache, written)
 
 
 @functools.partial(jax.jit, static_argnames="model", donate_argnames="cache")
 def _prefill(
-    model: ModelConfig, params: Params, cache: Cache, tokens_T: jax.Array, positions_T: jax.Array, slot: jax.Array
+    model: ModelConfig,
+    params: Params,
+    cache: Cache,
+    tokens_T: jax.Array,
+    positions_T: jax.Array,
+    slot: jax.Array,
 ) -> Cache:
     return _forward(model, params, cache, tokens_T[None], positions_T[None], slot)[1]
 
@@ -69,15 +84,33 @@ class Decoder:
     """Weights and a KV cache on a mesh. Its methods block, and only one may run at a time."""
 
     def __init__(
-        self, model: ModelConfig, sampling: SamplingConfig, slots: int, length: int, dtype: DTypeLike, mesh: Mesh
+        self,
+        model: ModelConfig,
+        sampling: SamplingConfig,
+        slots: int,
+        length: int,
+        dtype: DTypeLike,
+        mesh: Mesh,
     ) -> None:
         self._model, self._sampling, self._dtype, self._mesh = model, sampling, dtype, mesh
         self._shardings = flatten_dict(param_shardings(model, mesh), sep="/")
         self._weights: dict[str, jax.Array] = {}
-        self._cache = Cache.empty(model, slots, length, dtype, mesh)
+        self._shapes = {name: x.shape for name, x in flatten_dict(param_shapes(model), sep="/").items()}
+        self._empty_cache = functools.partial(Cache.empty, model, slots, length, dtype, mesh)
+        self._cache = self._empty_cache()
+
+    def clear(self) -> None:
+        """A failed step may have consumed the cache, or left NaNs in it, which a mask's zeros do not hide."""
+        for array in self._cache:
+            array.delete()
+        self._cache = self._empty_cache()
 
     def load(self, weights: Mapping[str, np.ndarray]) -> None:
         """Overwrites one parameter at a time, so the device never holds two copies of the model."""
+        for name, shape in self._shapes.items():
+            require(
+                name in weights and weights[name].shape == shape, f"the weights lack {name} of shape {shape}"
+            )
         for name, place in self._shardings.items():
             if name not in self._weights:
                 self._weights[name] = jnp.zeros(weights[name].shape, self._dtype, device=place)
@@ -88,9 +121,13 @@ class Decoder:
         for start in range(0, len(tokens), _PREFILL_WIDTHS[-1]):
             chunk = np.array(tokens[start : start + _PREFILL_WIDTHS[-1]], np.int32)
             padding = (0, next(width for width in _PREFILL_WIDTHS if width >= len(chunk)) - len(chunk))
-            positions = np.pad(start + np.arange(len(chunk), dtype=np.int32), padding, constant_values=self._cache.length)
+            positions = np.pad(
+                start + np.arange(len(chunk), dtype=np.int32), padding, constant_values=self._cache.length
+            )
             with jax.set_mesh(self._mesh):
-                self._cache = _prefill(self._model, self._params, self._cache, np.pad(chunk, padding), positions, slot)
+                self._cache = _prefill(
+                    self._model, self._params, self._cache, np.pad(chunk, padding), positions, slot
+                )
 
     def copy(self, source: int, target: int) -> None:
         self._cache = _copy_slot(self._cache, source, target)

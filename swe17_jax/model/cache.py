@@ -26,9 +26,14 @@ class Cache(NamedTuple):
         return self.keys.shape[3]
 
     def write(
-        self, layer: jax.Array, slot: jax.Array | int, positions_BT: jax.Array, k_BTHC: jax.Array, v_BTHC: jax.Array
+        self,
+        layer: jax.Array,
+        slot: jax.Array | int,
+        positions_BT: jax.Array,
+        k_BTHC: jax.Array,
+        v_BTHC: jax.Array,
     ) -> "Cache":
-        """Row b goes to slot `slot` + b. Positions past the end are dropped: that is how padding is ignored."""
+        """Row b goes to slot `slot` + b. Positions past the end, which mark padding, are dropped."""
         slots_B1 = slot + jnp.arange(len(positions_BT))[:, None]
         return Cache(
             self.keys.at[layer, slots_B1, :, positions_BT].set(k_BTHC, mode="drop"),
@@ -38,7 +43,9 @@ class Cache(NamedTuple):
     def read(self, layer: jax.Array, slot: jax.Array | int, rows: int) -> tuple[jax.Array, jax.Array]:
         """Keys and values [B, H, S, C] of `rows` slots from `slot` on."""
         start, size = (layer, slot, 0, 0, 0), (1, rows, *self.keys.shape[2:])
-        return jax.lax.dynamic_slice(self.keys, start, size)[0], jax.lax.dynamic_slice(self.values, start, size)[0]
+        return jax.lax.dynamic_slice(self.keys, start, size)[0], jax.lax.dynamic_slice(
+            self.values, start, size
+        )[0]
 
     def copy_slot(self, source: jax.Array, target: jax.Array) -> "Cache":
         return Cache(*(x.at[:, target].set(x[:, source]) for x in self))

@@ -5,6 +5,7 @@ import json
 import os
 from collections.abc import Mapping
 from pathlib import Path
+from typing import Any
 
 import numpy as np
 import safetensors
@@ -18,6 +19,7 @@ from swe17_jax.tokenizer import read_settings
 
 _WEIGHTS = "model.safetensors"
 _INDEX = "model.safetensors.index.json"
+_DTYPES = ("BF16", "F16", "F32", "F64")
 _MODULES = {
     "embedding": "model.embed_tokens",
     "head": "lm_head",
@@ -46,7 +48,7 @@ def _shards(folder: Path) -> list[str]:
 
 def read_params(folder: Path, config: ModelConfig) -> Params:
     with contextlib.ExitStack() as stack:
-        unread = {}
+        unread: dict[str, Any] = {}
         for shard in _shards(folder):
             try:
                 file = stack.enter_context(safetensors.safe_open(folder / shard, "numpy"))
@@ -56,6 +58,8 @@ def read_params(folder: Path, config: ModelConfig) -> Params:
 
         def take(name: str, shape: tuple[int, ...]) -> np.ndarray:
             require(name in unread, f"{folder} lacks the tensor {name}")
+            dtype = unread[name].get_slice(name).get_dtype()
+            require(dtype in _DTYPES, f"{name} is stored as {dtype}; quantized checkpoints are not supported")
             tensor = unread.pop(name).get_tensor(name)
             require(tensor.shape == shape, f"{name} is {tensor.shape}, but config.json implies {shape}")
             return tensor
@@ -63,7 +67,9 @@ def read_params(folder: Path, config: ModelConfig) -> Params:
         params = {}
         for path, leaf in flatten_dict(param_shapes(config)).items():
             shape = leaf.shape[1:] if path[0] == "layers" else leaf.shape
-            params[path] = np.stack([take(name, shape) for name in _tensor_names(path, config)]).reshape(leaf.shape)
+            params[path] = np.stack([take(name, shape) for name in _tensor_names(path, config)]).reshape(
+                leaf.shape
+            )
         if "lm_head.weight" in unread:
             table = params["embedding",]
             same = np.array_equal(take("lm_head.weight", table.shape), table)
@@ -77,7 +83,10 @@ def check_destination(folder: Path) -> None:
     """Refuses a place where writing a model would lose something. An earlier export may be replaced."""
     require(not folder.is_file(), f"{folder} is a file, not a folder")
     if (folder / _WEIGHTS).is_file():
-        with contextlib.suppress(safetensors.SafetensorError), safetensors.safe_open(folder / _WEIGHTS, "numpy") as f:
+        with (
+            contextlib.suppress(safetensors.SafetensorError),
+            safetensors.safe_open(folder / _WEIGHTS, "numpy") as f,
+        ):
             if "swe17_version" in (f.metadata() or {}):
                 return
     require(not any(folder.glob("*")), f"{folder} is not empty; choose another --out")
@@ -87,16 +96,22 @@ def write_model(
     folder: Path, files: Mapping[str, bytes], config: ModelConfig, params: Params, version: int | None = None
 ) -> None:
     """Writes a folder that transformers loads. `version` marks it as a copy of a run's published weights."""
-    tensors = {}
+    tensors: dict[str, np.ndarray] = {}
     for path, leaf in flatten_dict(params).items():
         array = np.ascontiguousarray(leaf)
-        tensors |= dict(zip(_tensor_names(path, config), array if path[0] == "layers" else [array], strict=True))
+        tensors |= dict(
+            zip(_tensor_names(path, config), array if path[0] == "layers" else [array], strict=True)
+        )
     settings = read_settings(files, "config.json")
     settings |= dict.fromkeys({"dtype", "torch_dtype"}.intersection(settings) or ["dtype"], str(array.dtype))
     folder.mkdir(parents=True, exist_ok=True)
     partial = folder / ".partial"  # a server that watches the folder never reads half a file
     metadata = {"format": "pt"} | ({} if version is None else {"swe17_version": str(version)})
+    partial.unlink(missing_ok=True)
+    partial.touch()
+    mode = partial.stat().st_mode
     safetensors.numpy.save_file(tensors, partial, metadata)
+    partial.chmod(mode)  # safetensors lets only the owner read, whatever the umask
     os.replace(partial, folder / _WEIGHTS)
     for name, data in {**files, "config.json": json.dumps(settings, indent=2).encode()}.items():
         partial.write_bytes(data)

@@ -54,6 +54,9 @@ def read_config(settings: Mapping[str, Any]) -> ModelConfig:
     kv_heads = size("num_key_value_heads", heads)
     require(heads % kv_heads == 0, f"{kv_heads} key-value heads do not divide {heads} attention heads")
     head_size = size("head_dim", 128 if kind == "qwen3" else size("hidden_size") // heads)
+    require(head_size % 2 == 0, f"RoPE needs an even head size, not {head_size}")
+    norm_eps = settings.get("rms_norm_eps", 1e-6)
+    require(isinstance(norm_eps, int | float), f"rms_norm_eps must be a number, not {norm_eps!r}")
     max_positions = size("max_position_embeddings", 2048 if kind == "llama" else 32768)
     rope = read_rope(settings, head_size, max_positions)
     return ModelConfig(
@@ -65,7 +68,7 @@ def read_config(settings: Mapping[str, Any]) -> ModelConfig:
         kv_heads=kv_heads,
         head_size=head_size,
         max_positions=max(max_positions, rope.reach),
-        norm_eps=settings.get("rms_norm_eps", 1e-6),
+        norm_eps=norm_eps,
         rope=rope,
         tied=settings.get("tie_word_embeddings", False),
         qk_norm=kind == "qwen3",

@@ -34,12 +34,16 @@ def _folder(name: str | os.PathLike[str], patterns: tuple[str, ...]) -> Path:
     folder = Path(name).expanduser()
     if str(name) and folder.is_dir():
         return folder
-    require(re.fullmatch(r"\w[\w.-]*(/[\w.-]+)?", str(name)), f"model {str(name)!r} is not a folder or a hub id")
+    require(
+        re.fullmatch(r"\w[\w.-]*(/[\w.-]+)?", str(name)), f"model {str(name)!r} is not a folder or a hub id"
+    )
     try:
         return Path(huggingface_hub.snapshot_download(str(name), allow_patterns=list(patterns)))
     except Exception as error:  # the hub's client raises its own, its HTTP library's and the system's
         cause = str(error).strip().split("\n")[0]
-        raise InputError(f"model {str(name)!r} is not a folder, and the hub did not serve it: {cause}") from None
+        raise InputError(
+            f"model {str(name)!r} is not a folder, and the hub did not serve it: {cause}"
+        ) from None
 
 
 def read_files(name: str | os.PathLike[str]) -> dict[str, bytes]:
@@ -76,6 +80,9 @@ class Model:
         """int [B, T] -> float32 [B, T, V]."""
         tokens_BT = jnp.asarray(tokens)
         require(tokens_BT.ndim == 2, f"tokens must be [batch, length], not {tokens_BT.shape}")
+        require(
+            jnp.issubdtype(tokens_BT.dtype, jnp.integer), f"tokens must be integers, not {tokens_BT.dtype}"
+        )
         if not isinstance(tokens_BT, jax.core.Tracer):  # JAX would clamp a bad id silently
             ids, size = np.asarray(tokens_BT), self.config.vocab_size
             require(np.all((ids >= 0) & (ids < size)), f"a token id is outside the vocabulary of {size}")

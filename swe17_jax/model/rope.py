@@ -22,16 +22,21 @@ class Rope:
         angles = positions_BT[:, :, None, None] * jnp.array(self.frequencies, jnp.float32)
         cos, sin = self.scale * jnp.cos(angles), self.scale * jnp.sin(angles)
         first, second = jnp.split(x_BTHC, 2, -1)
-        return jnp.concatenate([first * cos - second * sin, second * cos + first * sin], -1).astype(x_BTHC.dtype)
+        return jnp.concatenate([first * cos - second * sin, second * cos + first * sin], -1).astype(
+            x_BTHC.dtype
+        )
 
 
 def read_rope(settings: Mapping[str, Any], head_size: int, max_positions: int) -> Rope:
     given = settings.get("rope_scaling") or settings.get("rope_parameters") or {}
+    require(isinstance(given, Mapping), f"the model's RoPE settings must be an object, not {given!r}")
     rope = {k: v for source in (settings, given) for k, v in source.items() if v is not None}
     kind = given.get("rope_type") or given.get("type") or "default"
     require(kind in ("default", "linear", "llama3", "yarn"), f"unknown RoPE type {kind!r}")
     require(rope.get("partial_rotary_factor", 1) == 1, "a partial_rotary_factor is not supported")
     theta = rope.get("rope_theta") or (settings.get("rope_parameters") or {}).get("rope_theta", 10_000.0)
+    for name, value in (("rope_theta", theta), ("factor", rope.get("factor", 1))):
+        require(isinstance(value, int | float) and value > 0, f"RoPE needs a positive {name}, not {value!r}")
     plain = theta ** -(np.arange(0, head_size, 2) / head_size)
     if kind == "default":
         return Rope(tuple(plain))
@@ -44,7 +49,11 @@ def read_rope(settings: Mapping[str, Any], head_size: int, max_positions: int) -
             low, high = rope["low_freq_factor"], rope["high_freq_factor"]
             slowed = 1 - np.clip((trained * plain / (2 * math.pi) - low) / (high - low), 0, 1)
         elif kind == "yarn":
-            slowed, scale, reach = _yarn_ramp(rope, theta, head_size, trained), _yarn_scale(rope), trained * factor
+            slowed, scale, reach = (
+                _yarn_ramp(rope, theta, head_size, trained),
+                _yarn_scale(rope),
+                trained * factor,
+            )
     except KeyError as missing:
         raise InputError(f"the model's {kind} RoPE settings lack {missing}") from None
     return Rope(tuple(plain * (1 - slowed + slowed / factor)), scale, int(reach))

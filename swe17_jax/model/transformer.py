@@ -1,4 +1,4 @@
-"""The decoder that the sampler and the trainer share. It returns hidden states; the head is a separate step."""
+"""The decoder that the sampler and the trainer share. It returns hidden states; the head is separate."""
 
 import math
 from typing import Any
@@ -15,7 +15,13 @@ from swe17_jax.sharding import constrain, sharding
 Params = dict[str, Any]  # nested; the paths are the wire format
 
 # Muon updates the parameters whose last axes have these names, and AdamW all others.
-_MATRICES = {("heads", "embed"), ("kv_heads", "embed"), ("embed", "heads"), ("mlp", "embed"), ("embed", "mlp")}
+_MATRICES = {
+    ("heads", "embed"),
+    ("kv_heads", "embed"),
+    ("embed", "heads"),
+    ("mlp", "embed"),
+    ("embed", "mlp"),
+}
 
 
 def _declare(module: nn.Module, name: str, init: nn.initializers.Initializer, **sizes: int) -> jax.Array:
@@ -30,7 +36,9 @@ def _rms_norm(x: jax.Array, scale: jax.Array, eps: float) -> jax.Array:
 
 
 def _attend(q_BTHGC: jax.Array, k_BHSC: jax.Array, v_BHSC: jax.Array, mask_BTS: jax.Array) -> jax.Array:
-    scores = jnp.einsum("bthgc,bhsc->bhgts", q_BTHGC, k_BHSC, precision="highest", preferred_element_type=jnp.float32)
+    scores = jnp.einsum(
+        "bthgc,bhsc->bhgts", q_BTHGC, k_BHSC, precision="highest", preferred_element_type=jnp.float32
+    )
     weights = jax.nn.softmax(jnp.where(mask_BTS[:, None, None], scores / math.sqrt(q_BTHGC.shape[-1]), -1e30))
     return jnp.einsum("bhgts,bhsc->bthgc", weights.astype(v_BHSC.dtype), v_BHSC, precision="highest")
 
@@ -39,14 +47,20 @@ class Block(nn.Module):
     config: ModelConfig
 
     def _norm(self, name: str, x: jax.Array, axis: str = "embed") -> jax.Array:
-        return _rms_norm(x, _declare(self, name, nn.initializers.ones, **{axis: x.shape[-1]}), self.config.norm_eps)
+        return _rms_norm(
+            x, _declare(self, name, nn.initializers.ones, **{axis: x.shape[-1]}), self.config.norm_eps
+        )
 
     def _project(self, name: str, x: jax.Array, source: str, **target: int) -> jax.Array:
         # [out, in], as Hugging Face stores it.
         init = nn.initializers.normal(0.5 / math.sqrt(x.shape[-1]))
         weight = _declare(self, name, init, **target, **{source: x.shape[-1]})
         y = jnp.einsum("bti,oi->bto", x, weight, precision="highest")
-        return y + _declare(self, f"{name}_bias", nn.initializers.zeros, **target) if name in self.config.biased else y
+        return (
+            y + _declare(self, f"{name}_bias", nn.initializers.zeros, **target)
+            if name in self.config.biased
+            else y
+        )
 
     @nn.compact
     def __call__(
@@ -122,12 +136,14 @@ class Transformer(nn.Module):
 
 def output_head(params: Params) -> jax.Array:
     """[V, D]. A tied head is stored once, as the embedding."""
-    return params.get("head", params["embedding"])
+    return params["head" if "head" in params else "embedding"]
 
 
 def to_logits(params: Params, hidden: jax.Array) -> jax.Array:
     head_VD = output_head(params)
-    return jnp.einsum("...d,vd->...v", hidden, head_VD, precision="highest", preferred_element_type=jnp.float32)
+    return jnp.einsum(
+        "...d,vd->...v", hidden, head_VD, precision="highest", preferred_element_type=jnp.float32
+    )
 
 
 def _boxed_params(config: ModelConfig, seed: int) -> Params:

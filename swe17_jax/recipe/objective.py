@@ -16,9 +16,13 @@ from swe17_jax.options import option
 class LossConfig:
     replay: bool = option(True, "Score each token over its recorded kept-set, not the whole vocabulary.")
     baseline: str = option(
-        "length", "Weigh a group's rewards by episode length, or take their plain mean.", choices=("length", "mean")
+        "length",
+        "Weigh a group's rewards by episode length, or take their plain mean.",
+        choices=("length", "mean"),
     )
-    ratio_limit: float = option(2.0, "Tokens whose ratio π/μ is above this, or below its inverse, are masked.")
+    ratio_limit: float = option(
+        2.0, "Tokens whose ratio π/μ is above this, or below its inverse, are masked."
+    )
 
     def __post_init__(self) -> None:
         require(self.ratio_limit > 1, f"ratio_limit must be above 1, not {self.ratio_limit}")

@@ -25,7 +25,9 @@ def orthogonalise(x: jax.Array, steps: int) -> jax.Array:
         return a * x + (b * gram + c * (gram @ gram)) @ x
 
     x = x.astype(jnp.float32)
-    return jax.lax.fori_loop(0, steps, iterate, x / (jnp.linalg.norm(x, axis=(-2, -1), keepdims=True) + 1e-12))
+    return jax.lax.fori_loop(
+        0, steps, iterate, x / (jnp.linalg.norm(x, axis=(-2, -1), keepdims=True) + 1e-12)
+    )
 
 
 def _scale_by_muon(beta: float, steps: int) -> optax.GradientTransformation:

@@ -46,18 +46,23 @@ def replay_logprobs(
     logits, tokens, kept = jnp.asarray(logits), jnp.asarray(tokens), jnp.asarray(kept)
     require(
         logits.shape[:-1] == tokens.shape == kept.shape[:-1],
-        f"logits {logits.shape}, tokens {tokens.shape} and kept {kept.shape} must be [..., V], [...] and [..., K]",
+        f"logits {logits.shape}, tokens {tokens.shape} and kept {kept.shape} "
+        "must be [..., V], [...] and [..., K]",
     )
     logits_E = jnp.take_along_axis(logits, jnp.maximum(kept, 0), -1).ravel().astype(jnp.float32)
     owner_E = jnp.repeat(jnp.arange(tokens.size), kept.shape[-1])
-    return _ragged_log_softmax(logits_E / temperature, kept.ravel(), owner_E, tokens.ravel()).reshape(tokens.shape)
+    return _ragged_log_softmax(logits_E / temperature, kept.ravel(), owner_E, tokens.ravel()).reshape(
+        tokens.shape
+    )
 
 
 def _product(spec: str, hidden: jax.Array, head: jax.Array) -> jax.Array:
     return jnp.einsum(spec, hidden, head, precision="highest", preferred_element_type=jnp.float32)
 
 
-def _gathered_logits(hidden_ND: jax.Array, head_VD: jax.Array, ids_E: jax.Array, owner_E: jax.Array) -> jax.Array:
+def _gathered_logits(
+    hidden_ND: jax.Array, head_VD: jax.Array, ids_E: jax.Array, owner_E: jax.Array
+) -> jax.Array:
     @jax.checkpoint
     def one(entry: tuple[jax.Array, jax.Array]) -> jax.Array:
         return _product("d,d->", hidden_ND[entry[0]], head_VD[entry[1]])
@@ -65,16 +70,22 @@ def _gathered_logits(hidden_ND: jax.Array, head_VD: jax.Array, ids_E: jax.Array,
     return jax.lax.map(one, (owner_E, ids_E), batch_size=_ENTRIES_PER_CHUNK)
 
 
-def _dense_logits(hidden_ND: jax.Array, head_VD: jax.Array, ids_E: jax.Array, owner_E: jax.Array) -> jax.Array:
+def _dense_logits(
+    hidden_ND: jax.Array, head_VD: jax.Array, ids_E: jax.Array, owner_E: jax.Array
+) -> jax.Array:
     size = min(_TOKENS_PER_CHUNK, len(hidden_ND))
     chunks = jnp.pad(hidden_ND, [(0, -len(hidden_ND) % size), (0, 0)]).reshape(-1, size, hidden_ND.shape[-1])
 
     @jax.checkpoint
     def pick(index: jax.Array, chunk_ND: jax.Array) -> jax.Array:
-        return jnp.where(owner_E // size == index, _product("nd,vd->nv", chunk_ND, head_VD)[owner_E % size, ids_E], 0)
+        return jnp.where(
+            owner_E // size == index, _product("nd,vd->nv", chunk_ND, head_VD)[owner_E % size, ids_E], 0
+        )
 
     start_E = jnp.zeros(len(ids_E), jnp.float32)
-    return jax.lax.scan(lambda sum_E, x: (sum_E + pick(*x), None), start_E, (jnp.arange(len(chunks)), chunks))[0]
+    return jax.lax.scan(
+        lambda sum_E, x: (sum_E + pick(*x), None), start_E, (jnp.arange(len(chunks)), chunks)
+    )[0]
 
 
 def kept_logprobs(
@@ -90,11 +101,15 @@ def kept_logprobs(
     Sets so large that a dense product is cheaper get one, a chunk at a time.
     """
     sparse = len(ids_E) * _GATHER_COST <= len(hidden_ND) * len(head_VD)
-    logits_E = (_gathered_logits if sparse else _dense_logits)(hidden_ND, head_VD, jnp.maximum(ids_E, 0), owner_E)
+    logits_E = (_gathered_logits if sparse else _dense_logits)(
+        hidden_ND, head_VD, jnp.maximum(ids_E, 0), owner_E
+    )
     return _ragged_log_softmax(logits_E / temperature, ids_E, owner_E, tokens_N)
 
 
-def full_logprobs(hidden_ND: jax.Array, head_VD: jax.Array, tokens_N: jax.Array, temperature: float) -> jax.Array:
+def full_logprobs(
+    hidden_ND: jax.Array, head_VD: jax.Array, tokens_N: jax.Array, temperature: float
+) -> jax.Array:
     """log π over the whole vocabulary, a chunk at a time: for SFT, and for ablations without replay."""
 
     @jax.checkpoint
