@@ -34,7 +34,10 @@ def _spec(mesh: Mesh | AbstractMesh, axes: Axes, shape: Sequence[int]) -> Partit
     names = [RULES.get(axis or "") for axis in axes]
     # A dimension that its mesh axis does not divide, such as 3 KV heads on 2 devices, is replicated.
     return PartitionSpec(
-        *(name if name and size % mesh.shape[name] == 0 else None for name, size in zip(names, shape, strict=True))
+        *(
+            name if name and size % mesh.shape[name] == 0 else None
+            for name, size in zip(names, shape, strict=True)
+        )
     )
 
 

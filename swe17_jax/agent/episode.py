@@ -37,14 +37,15 @@ def _prompt(tokenizer: Tokenizer, words: Brief) -> list[int]:
 
 
 def _answer(tokenizer: Tokenizer, task: Task, words: Brief) -> list[int]:
-    files = {**task.files, **task.solution} if words.opening else task.solution
-    reply = words.answer({words.paths[0]: ""} | files if words.opening else files).removeprefix(words.opening)
-    return tokenizer.reply([{"role": "user", "content": words.request}], reply)
+    return tokenizer.reply([{"role": "user", "content": words.request}], words.answer(task.solution))
 
 
 def demonstration(tokenizer: Tokenizer, task: Task) -> tuple[list[int], list[int]]:
     """A task's prompt, and the reply that writes its solution."""
     words = brief(task)
+    require(task.solution, f"task {task.id!r} has no solution to learn from")
+    new = sorted(task.solution.keys() - set(words.paths))
+    require(not new, f"task {task.id!r}: its solution adds {new[:1]}, which a reply cannot; list it in files")
     return _prompt(tokenizer, words), _answer(tokenizer, task, words)
 
 

@@ -27,9 +27,9 @@ class Brief:
         return {path: code for path, code in named if path in self.paths}
 
     def answer(self, files: Mapping[str, str]) -> str:
-        """A whole reply, `opening` included, that writes these files."""
+        """The reply, following `opening`, that writes these files."""
         if self.opening:
-            return _block(self.paths[0], files[self.paths[0]], self.fence)
+            return _block(self.paths[0], files.get(self.paths[0], ""), self.fence).removeprefix(self.opening)
         return _listing(files, self.fence)
 
 
@@ -52,7 +52,7 @@ def brief(task: Task) -> Brief:
         if not any(f"/{path}".endswith((f"/{module}.py", f"/{module}/__init__.py")) for path in files):
             files[f"{module}.py"] = ""
     paths = tuple(sorted(files))
-    runs = [len(run) for text in files.values() for run in re.findall("`+", text)]
+    runs = [len(run) for text in (*files.values(), *task.solution.values()) for run in re.findall("`+", text)]
     fence = "`" * max(3, max(runs, default=0) + 1)
     if len(paths) > 1:
         ask = (

@@ -71,9 +71,7 @@ def _messages(row: dict[str, Any]) -> list[Message]:
 def _replies(row: dict[str, Any], tokenizer: Tokenizer) -> list[tuple[list[int], list[int]]]:
     """Each assistant turn, after the prompt that a sampler would have been given for it."""
     if "cases" in row:
-        task = parse_task(row)
-        require(task.solution, f"task {task.id!r} has no solution to learn from")
-        return [demonstration(tokenizer, task)]
+        return [demonstration(tokenizer, parse_task(row))]
     messages = _messages(row)
     turns = [i for i, message in enumerate(messages) if message["role"] == "assistant"]
     require(turns and turns[0] > 0, "a conversation needs an assistant turn, and something before the first")
