@@ -50,7 +50,7 @@ def demonstration(tokenizer: Tokenizer, task: Task) -> tuple[list[int], list[int
 
 
 def fit(config: AgentConfig, tokenizer: Tokenizer, tasks: Sequence[Task], max_positions: int) -> AgentConfig:
-    """Resolves the limits to what the tasks need, or refuses a task whose prompt leaves no room for a reply."""
+    """Resolves the limits to what the tasks need. Refuses a task whose prompt leaves no room to reply."""
     context = min(config.context, max_positions)
     source = "--agent.context" if context < max_positions else "the model's limit"
     longest_prompt = longest_answer = 0

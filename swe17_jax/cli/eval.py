@@ -1,6 +1,7 @@
 import json
 from typing import Any
 
+from swe17_jax.agent.episode import AgentConfig
 from swe17_jax.cli.flags import parse
 from swe17_jax.run.evaluation import EvalConfig, evaluate_model
 from swe17_jax.run.stored import stored_config
@@ -14,7 +15,7 @@ def _defaults(given: dict[str, Any]) -> EvalConfig:
         return EvalConfig()
     record = read_run(open_store(given["run_dir"]))
     run = stored_config(record, given["run_dir"])
-    agent = run.agent if given.get("tasks") else type(run.agent)(run.agent.context, record.max_tokens)
+    agent = run.agent if given.get("tasks") else AgentConfig(run.agent.context, record.max_tokens)
     return EvalConfig(samples=run.rollout.eval_samples, seed=run.seed, sampling=run.sampling, agent=agent)
 
 
@@ -26,7 +27,6 @@ def main(title: str, argv: list[str]) -> None:
         return
     print("{tasks} tasks, {samples} samples of each, replies of up to {max_tokens} tokens".format(**result))
     for name in (name for name in result if f"{name}/low" in result):
-        print(
-            f"{name}: {result[name]:.1%} (95% interval {result[f'{name}/low']:.1%} to {result[f'{name}/high']:.1%})"
-        )
+        mean, low, high = (result[name + end] for end in ("", "/low", "/high"))
+        print(f"{name}: {mean:.1%} (95% interval {low:.1%} to {high:.1%})")
     print("unparseable replies: {unparseable_frac:.1%}; sandbox errors: {errors}".format(**result))

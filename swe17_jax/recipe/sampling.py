@@ -38,10 +38,9 @@ class Draw(NamedTuple):
 def _nucleus(logits_V: jax.Array, top_p: float, max_kept: int) -> tuple[jax.Array, jax.Array, jax.Array]:
     """The kept ids and their logits, padded with -1 and -inf, and whether the cap bound."""
     # top_k breaks ties towards the lower id, but ranks 0.0 above -0.0.
-    top = jax.lax.top_k(jnp.where(logits_V == 0, 0.0, logits_V), min(max_kept, logits_V.shape[-1]))
-    # Without the barrier XLA merges the slices below into top_k, and then sorts the whole vocabulary.
-    top_K, ids_K = jax.lax.optimization_barrier(top)
-    peak = top_K[..., :1]
+    top_K, ids_K = jax.lax.top_k(jnp.where(logits_V == 0, 0.0, logits_V), min(max_kept, logits_V.shape[-1]))
+    # Not top_K[..., :1]: XLA would merge that slice into top_k, and then sort the whole vocabulary.
+    peak = logits_V.max(-1, keepdims=True)
     mass_K = jnp.cumsum(jnp.exp(top_K - peak), -1) / jnp.exp(logits_V - peak).sum(-1, keepdims=True)
     short_K = mass_K < (top_p * (1 - _SLACK) if top_p < 1 else jnp.inf)
     keep_K = jnp.concatenate([jnp.ones_like(short_K[..., :1]), short_K[..., :-1]], -1) & (top_K != -jnp.inf)

@@ -20,7 +20,7 @@ class Monitor:
     def __init__(self, store: Store, steps: int) -> None:
         self._store, self._reader = store, MetricsReader(store)
         self._shown: dict[str, str] = {}
-        # The events are a view of the stored metrics. Written afresh, they have no gap or repeat after a resume.
+        # Written afresh from the stored metrics, the events have no gap or repeat after a resume.
         for key in store.list(layout.TENSORBOARD):
             if key.startswith(f"{layout.TENSORBOARD}/events.out.tfevents."):
                 store.delete(key)

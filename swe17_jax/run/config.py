@@ -21,7 +21,7 @@ PRESETS: dict[str, dict[str, Any]] = {
     "tiny": {
         "model": "",
         "steps": 30,
-        "optimizer.learning_rate": 5e-4,
+        "optimizer.learning_rate": 1e-3,
         "rollout.eval_every": 10,
         "sync.poll_s": 0.02,
     },

@@ -30,9 +30,7 @@ def run(config: RunConfig) -> list[Row]:
         say(f"The run in {config.run_dir} has finished its {config.steps} steps; raise --steps to extend it")
         return read_metrics(store)
 
-    say(
-        f"{len(stored.tasks)} training and {len(stored.eval_tasks)} held-out tasks; the run is in {config.run_dir}"
-    )
+    say(f"{config.run_dir}: {len(stored.tasks)} training and {len(stored.eval_tasks)} held-out tasks")
     stop = threading.Event()
     trainer = make_trainer(store, stored, stop)
     trainer.restore(initial_params)

@@ -1,4 +1,4 @@
-"""Creates a run in its store, or opens the one that is there. Bad input is refused before anything is written."""
+"""Creates a run in its store, or opens the one there. Bad input is refused before anything is written."""
 
 import dataclasses
 import functools

@@ -41,13 +41,12 @@ class SftConfig:
 
 
 def _messages(row: dict[str, Any]) -> list[Message]:
+    messages: Any = row.get("messages")
     if "completion" in row:
         messages = [
             {"role": "user", "content": row.get("prompt")},
             {"role": "assistant", "content": row["completion"]},
         ]
-    else:
-        messages = row.get("messages")  # type: ignore[assignment]
     require(
         isinstance(messages, list), 'a row needs "messages", or "prompt" and "completion", or to be a task'
     )

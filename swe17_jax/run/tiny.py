@@ -67,14 +67,14 @@ def model_files() -> dict[str, bytes]:
 def warm_start(files: dict[str, bytes], seed: int, devices: DeviceConfig) -> Params:
     say("Warm-starting a small model on demonstrations that are right a third of the time")
     model, tokenizer = config_of(files), Tokenizer(files)
-    tasks = careless_demonstrations(arithmetic_tasks()[0], seed)
+    tasks = careless_demonstrations(arithmetic_tasks()[0])
     params, _ = fine_tune(
         random_params(model, seed),
         model,
         [from_demonstration(*demonstration(tokenizer, task)) for task in tasks],
-        optimizer=OptimizerConfig(learning_rate=1e-2),
+        optimizer=OptimizerConfig(learning_rate=3e-3, microbatch_tokens=256),
         steps=WARM_START_STEPS,
-        batch_size=24,
+        batch_size=16,
         seed=seed,
         dtype=compute_dtype(devices.dtype),
         mesh=make_mesh(devices.model_parallel),

@@ -2,6 +2,7 @@
 
 import dataclasses
 import math
+from typing import Any
 
 import numpy as np
 import safetensors
@@ -52,7 +53,7 @@ def decode_group(data: bytes, key: str) -> Group:
     require(documents.content_hash(body).encode() == checksum, f"{key} is damaged, or is not a group")
 
     def take_segment(lengths: list[int]) -> Segment:
-        taken = {}
+        taken: dict[str, np.ndarray] = {}
         for (name, dtype), length in zip(_DTYPES.items(), lengths, strict=True):
             taken[name], tensors[name] = np.split(
                 tensors[name].astype(dtype, casting="no", copy=False), [length]
@@ -60,16 +61,13 @@ def decode_group(data: bytes, key: str) -> Group:
         context, positions = taken.pop("context"), taken.pop("positions")
         return Segment(context, positions, Samples(tokens=context[positions], **taken))
 
+    def take_episode(segments: list[list[int]], stop: str, **fields: Any) -> Episode:
+        return Episode(tuple(map(take_segment, segments)), stop=Stop(stop), **fields)
+
     try:
         tensors = safetensors.numpy.load(body)
         header = documents.decode(_Header, tensors["header"].tobytes(), key)
-        episodes = [
-            Episode(
-                **fields
-                | {"segments": tuple(map(take_segment, fields["segments"])), "stop": Stop(fields["stop"])}
-            )
-            for fields in header.episodes
-        ]
+        episodes = [take_episode(**fields) for fields in header.episodes]
     except InputError:
         raise
     except (safetensors.SafetensorError, LookupError, TypeError, ValueError) as error:

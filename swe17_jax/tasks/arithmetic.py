@@ -2,7 +2,6 @@
 
 import dataclasses
 import itertools
-import random
 from collections.abc import Callable, Iterator, Sequence
 
 from swe17_jax.records import Case, Task
@@ -50,15 +49,11 @@ def arithmetic_tasks() -> tuple[list[Task], list[Task]]:
     return hold_out(tasks)
 
 
-def careless_demonstrations(tasks: Sequence[Task], seed: int) -> Iterator[Task]:
-    """Three answers to each task, as its `solution`: the right one, the bug left in, and a bug at random.
+def careless_demonstrations(tasks: Sequence[Task]) -> Iterator[Task]:
+    """Three answers to each task, as its `solution`: one is right, and two leave the bug in.
 
-    A warm start on these learns the format but is right a third of the time, which leaves the rest to RL.
+    A warm start on these has the format and the skill, but mostly copies, as small pretrained models do.
     """
-    rng = random.Random(seed)
-    for _, family in itertools.groupby(tasks, lambda task: task.family):
-        variants = list(family)
-        for task in variants:
-            yield task
-            for other in (task, rng.choice(variants)):
-                yield dataclasses.replace(task, solution=other.files)
+    for task in tasks:
+        yield task
+        yield from [dataclasses.replace(task, solution=task.files)] * 2

@@ -36,7 +36,8 @@ class Checkpoints:
         except Exception as error:  # Orbax wraps some of tensorstore's in a bare Exception
             cause = str(error).split("\n")[0][:200]
             raise Error(
-                f"checkpoint {self._url}/{step} cannot be read ({cause}); move it away to resume from the one before"
+                f"checkpoint {self._url}/{step} cannot be read ({cause}); "
+                "move it away to resume from the one before"
             ) from error
 
     def close(self) -> None:

@@ -11,7 +11,7 @@ import numpy as np
 import optax
 from flax.traverse_util import flatten_dict
 from jax.sharding import Mesh
-from jax.typing import DTypeLike
+from jax.typing import ArrayLike, DTypeLike
 
 from swe17_jax.errors import require
 from swe17_jax.model.config import ModelConfig
@@ -58,8 +58,21 @@ def make_optimizer(
     )
 
 
+def _master(weights: ArrayLike, rng: np.random.Generator) -> np.ndarray:
+    """Float32 weights with the same bfloat16 rounding, spread evenly over the values that round to it.
+
+    From the centre of its cell, a master changes nothing until its updates add up to half a bfloat16 step,
+    and then they all land at once, many steps late. Spread out, the rounding follows each update on average.
+    """
+    master = np.array(weights, np.float32)
+    bits = master.view(np.int32)
+    centred = (bits & 0xFFFF == 0) & (master != 0) & np.isfinite(master)
+    bits += rng.integers(-0x7FFF, 0x8000, bits.shape, np.int16) * centred
+    return master
+
+
 class Learner:
-    """Trains on sequences of up to `context` tokens. Call `start`, or assign `state`, before the first step."""
+    """Trains on sequences of up to `context` tokens. First call `start`, or assign `state`."""
 
     state: TrainState
 
@@ -76,10 +89,10 @@ class Learner:
         self._mesh = mesh
         self._row_length = max(_MIN_ROW, -(-context // 128) * 128)
         self._rows = max(1, config.microbatch_tokens // self._row_length) * mesh.shape["data"]
-        self._optimizer = make_optimizer(config, model, schedule)
+        optimizer = make_optimizer(config, model, schedule)
 
         shapes, places, everywhere = param_shapes(model), param_shardings(model, mesh), sharding(mesh)
-        abstract = TrainState(shapes, jax.eval_shape(self._optimizer.init, shapes))
+        abstract = TrainState(shapes, jax.eval_shape(optimizer.init, shapes))
         # An optimizer's moments have their parameter's path at the end of their own.
         by_path = dict(jax.tree.leaves_with_path(places))
         self._places = jax.tree.map_with_path(
@@ -91,13 +104,14 @@ class Learner:
         self.abstract_state = jax.tree.map(
             lambda x, place: jax.ShapeDtypeStruct(x.shape, x.dtype, sharding=place), abstract, self._places
         )
+        self._init_optimizer = jax.jit(optimizer.init, out_shardings=self._places.optimizer)
         by_row = sharding(mesh, (None, "batch"), (1, self._rows))
         self.train_step = jax.jit(
             functools.partial(
                 train_step,
                 model=Transformer(model, config.remat),
                 loss=loss,
-                optimizer=self._optimizer,
+                optimizer=optimizer,
                 dtype=dtype,
             ),
             in_shardings=(self._places, Batch(Rows(*[by_row] * len(Rows._fields)), everywhere, everywhere)),  # type: ignore[arg-type,list-item]
@@ -106,11 +120,9 @@ class Learner:
         )
 
     def start(self, params: Params) -> None:
-        def fresh(params: Params) -> TrainState:
-            masters = jax.tree.map(lambda x: x.astype(jnp.float32), params)
-            return TrainState(masters, self._optimizer.init(masters))
-
-        self.state = jax.jit(fresh, out_shardings=self._places)(jax.device_put(params, self._places.params))
+        rng = np.random.default_rng(0)
+        masters = jax.tree.map(lambda x, at: jax.device_put(_master(x, rng), at), params, self._places.params)
+        self.state = TrainState(masters, self._init_optimizer(masters))
 
     def pack(self, examples: Sequence[Example], sampled_tokens: int) -> Batch:
         return pack(examples, sampled_tokens, self._row_length, self._rows)

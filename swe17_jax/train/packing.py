@@ -16,7 +16,7 @@ from swe17_jax.records import Segment
 
 _OPEN_ROWS = 16  # how far back a sequence looks for room
 # Shapes are rounded up to powers of two from these floors, so that a run compiles few of them.
-_MIN_MICROBATCHES = 32  # those past `count` are never computed
+_MIN_MICROBATCHES = 32  # padding ones are never computed
 _MIN_ENTRIES_PER_TOKEN = 8
 
 
@@ -70,7 +70,7 @@ class Rows(NamedTuple):
 
 class Batch(NamedTuple):
     rows: Rows
-    count: np.ndarray  # micro-batches that are not padding
+    microbatches: np.ndarray  # how many are not padding
     sampled_tokens: np.ndarray  # the loss's denominator: it counts singletons too
 
 

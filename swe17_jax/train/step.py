@@ -82,7 +82,7 @@ def gradient(weights: Params, batch: Batch, model: Transformer, loss: Loss) -> t
         }
 
     zeros = jax.tree.map(lambda x: jnp.zeros(x.shape, jnp.float32), jax.eval_shape(microbatch, 0))
-    grads, metrics = jax.lax.fori_loop(0, batch.count, accumulate, zeros)
+    grads, metrics = jax.lax.fori_loop(0, batch.microbatches, accumulate, zeros)
     return jax.tree.map(lambda x: x / batch.sampled_tokens, grads), {
         name: x if name.endswith("_max") else x / batch.sampled_tokens for name, x in metrics.items()
     }

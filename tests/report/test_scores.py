@@ -38,7 +38,9 @@ def test_the_gain_is_a_paired_t_interval_over_families():
     before, after = np.random.default_rng(0).random((2, 60, 4)) < [[[0.3]], [[0.5]]]
     families = np.arange(60) // 3
     gain = paired_gain(evaluation(before, families), evaluation(after, families))
-    expected = stats.ttest_rel(after.reshape(20, -1).mean(1), before.reshape(20, -1).mean(1)).confidence_interval()
+    expected = stats.ttest_rel(
+        after.reshape(20, -1).mean(1), before.reshape(20, -1).mean(1)
+    ).confidence_interval()
     assert gain["gain"] == pytest.approx(after.mean() - before.mean())
     assert (gain["gain/low"], gain["gain/high"]) == pytest.approx(tuple(expected))
 

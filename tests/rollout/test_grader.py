@@ -18,7 +18,12 @@ def test_equal_submissions_to_one_task_run_once(monkeypatch):
 
     async def play():
         grade, task, other = grader.Grader(SandboxConfig()), TASKS[0], TASKS[-1]
-        calls = [(task, task.solution), (task, task.files), (task, dict(task.solution)), (other, task.solution)]
+        calls = [
+            (task, task.solution),
+            (task, task.files),
+            (task, dict(task.solution)),
+            (other, task.solution),
+        ]
         return await asyncio.gather(*(grade(*call) for call in calls))
 
     assert [result.reward for result in asyncio.run(play())] == [1, 0, 1, 0]
@@ -42,7 +47,10 @@ def test_a_broken_sandbox_is_tried_again_and_one_that_stays_broken_ends_the_host
         assert (await grade(TASKS[0], {})).reward == 1
         return await asyncio.gather(*(grade(task, {}) for task in TASKS[1:65]), return_exceptions=True)
 
-    assert sorted(type(error).__name__ for error in asyncio.run(play())) == [Error.__name__] + ["SandboxError"] * 63
+    assert (
+        sorted(type(error).__name__ for error in asyncio.run(play()))
+        == [Error.__name__] + ["SandboxError"] * 63
+    )
 
 
 def test_a_host_walks_through_every_task_in_its_own_order():

@@ -20,7 +20,9 @@ EPISODES = st.tuples(st.none() | st.floats(-9, 9), st.lists(st.integers(1, 9), m
 @given(st.text(), st.lists(EPISODES, min_size=1, max_size=4))
 def test_round_trip(task_id, episodes):
     rng = np.random.default_rng(0)
-    made = Group(task_id, tuple(episode(score, *(segment(rng, n) for n in sizes)) for score, sizes in episodes))
+    made = Group(
+        task_id, tuple(episode(score, *(segment(rng, n) for n in sizes)) for score, sizes in episodes)
+    )
     read = decode_group(encode_group(made), "key")
     np.testing.assert_equal(dataclasses.asdict(read), dataclasses.asdict(made))
     check_group(read, **LIMITS)

@@ -28,7 +28,9 @@ def pair(changed, size=4096, seed=0):
 )
 def test_round_trip_of_any_bits(dtype, shape, changed, transposed, seed):
     rng, size = np.random.default_rng(seed), int(np.prod(shape))
-    old, other = (np.frombuffer(rng.bytes(size * np.dtype(dtype).itemsize), dtype).reshape(shape) for _ in "ab")
+    old, other = (
+        np.frombuffer(rng.bytes(size * np.dtype(dtype).itemsize), dtype).reshape(shape) for _ in "ab"
+    )
     new = np.where(rng.random(shape) < changed, other, old)
     target = np.array(old, order="F" if transposed else "C")
     apply_delta(target, encode_delta(old, new))

@@ -42,7 +42,9 @@ def test_a_snapshot_then_deltas_give_every_version_in_any_order(store):
     manifests = publish(store, 0, range(4)).history.manifests
     assert [m.parent for m in manifests] == [None, 0, 1, 2]
     assert len({m.digest for m in manifests}) == 4
-    assert manifests[1].stored_bytes == sum(len(store.get(key)) for key in store.list("weights/00000001/00000000"))
+    assert manifests[1].stored_bytes == sum(
+        len(store.get(key)) for key in store.list("weights/00000001/00000000")
+    )
     assert manifests[1].delta_frac == manifests[1].stored_bytes / 12_014 < manifests[0].delta_frac / 4
     subscriber = subscribe(store)
     for version in (1, 3, 3, 0, 2):

@@ -140,7 +140,10 @@ def test_nothing_is_published_from_a_non_finite_gradient(store):
         trainer(store, 2).train()
     first, second, third = (digest for _, digest in versions(store))
     assert first == second != third
-    assert [(row["skipped"], row["grad_norm"] is None) for row in read_metrics(store)] == [(1, True), (0, False)]
+    assert [(row["skipped"], row["grad_norm"] is None) for row in read_metrics(store)] == [
+        (1, True),
+        (0, False),
+    ]
 
 
 def test_a_trainer_exits_when_a_later_one_starts(store):

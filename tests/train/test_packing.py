@@ -21,11 +21,13 @@ def unpack(batch):
     for index in np.ndindex(batch.rows.tokens.shape[:2]):
         row = type(batch.rows)(*(array[index] for array in batch.rows))
         for n in np.flatnonzero(row.sources >= 0):
-            assert index[0] < batch.count
+            assert index[0] < batch.microbatches
             seen = [s for s in range(row.sources[n] + 1) if row.sources[n] < row.ends[s]]
             assert row.positions[seen].tolist() == list(range(len(seen)))
             kept = row.kept_ids[(row.kept_owners == n) & (row.kept_ids >= 0)]
-            found.append((tuple(row.tokens[seen]), row.targets[n], row.advantages[n], row.logprobs[n], tuple(kept)))
+            found.append(
+                (tuple(row.tokens[seen]), row.targets[n], row.advantages[n], row.logprobs[n], tuple(kept))
+            )
     return collections.Counter(found)
 
 
@@ -40,7 +42,8 @@ def test_every_target_is_packed_once_with_exactly_its_own_context(sequences, len
         kept_ids = np.concatenate([np.zeros(0, int), *sets])
         examples.append(Example(tokens, positions, number, -positions / 4, sizes[positions], kept_ids))
         expected += [
-            (tuple(tokens[:p]), tokens[p], number, -p / 4, tuple(kept)) for p, kept in zip(positions, sets, strict=True)
+            (tuple(tokens[:p]), tokens[p], number, -p / 4, tuple(kept))
+            for p, kept in zip(positions, sets, strict=True)
         ]
     assert unpack(pack(examples, 1, length, rows)) == collections.Counter(expected)
 
@@ -48,7 +51,7 @@ def test_every_target_is_packed_once_with_exactly_its_own_context(sequences, len
 def test_a_groups_prompt_is_packed_once():
     examples = [from_demonstration(range(1, 101), [200 + i, 7, 8]) for i in range(8)]
     batch = pack(examples, 24, 128, 1)
-    assert batch.count == 1
+    assert batch.microbatches == 1
     assert np.count_nonzero(batch.rows.tokens) == 100 + 8 * 2
 
 
@@ -68,7 +71,9 @@ def test_singletons_are_left_out_only_under_replay():
 def advantages_of(*episodes):
     rng = np.random.default_rng(0)
     made = Group("t", tuple(episode(score, *(segment(rng, n) for n in sizes)) for score, sizes in episodes))
-    examples, sampled_tokens = ledger.examples([made], [[e.score for e in made.scored]], "length", replay=True)
+    examples, sampled_tokens = ledger.examples(
+        [made], [[e.score for e in made.scored]], "length", replay=True
+    )
     return [example.advantage for example in examples], sampled_tokens
 
 

@@ -49,8 +49,13 @@ def plain_loss(params, sampling, replay):
         for e in group.episodes:
             (s,) = e.segments
             tokens[row, : len(s.tokens)] = s.tokens
-            log_mu[row, s.positions - 1], advantage[row, s.positions - 1] = s.samples.logprobs, e.score - baseline
-            for p, kept in zip(s.positions, np.split(s.samples.kept_ids, np.cumsum(s.samples.kept_sizes)), strict=False):
+            log_mu[row, s.positions - 1], advantage[row, s.positions - 1] = (
+                s.samples.logprobs,
+                e.score - baseline,
+            )
+            for p, kept in zip(
+                s.positions, np.split(s.samples.kept_ids, np.cumsum(s.samples.kept_sizes)), strict=False
+            ):
                 if replay and len(kept):
                     allowed[row, p - 1] = np.isin(np.arange(allowed.shape[-1]), kept)
             row += 1
@@ -61,27 +66,40 @@ def plain_loss(params, sampling, replay):
 
 
 def gradient_of(params, batch, loss, remat=False):
-    return jax.jit(lambda params, batch: gradient(params, batch, Transformer(MODEL.config, remat), loss))(params, batch)
+    return jax.jit(lambda params, batch: gradient(params, batch, Transformer(MODEL.config, remat), loss))(
+        params, batch
+    )
 
 
 def assert_close(got, expected, tolerance):
     for name, value in flatten_dict(expected).items():
-        error = np.abs(np.asarray(flatten_dict(got)[name]) - np.asarray(value)).max()
-        assert error <= tolerance * np.abs(value).max(), name
+        error = np.linalg.norm(np.asarray(flatten_dict(got)[name]) - np.asarray(value))
+        assert error <= tolerance * np.linalg.norm(value), name
 
 
 @pytest.mark.parametrize(
     ("sampling", "replay", "length", "rows", "remat"),
-    [(TOP_P, True, 48, 1, False), (TOP_P, True, 256, 2, True), (TOP_P, False, 64, 3, False), (FULL, True, 64, 2, False)],
+    [
+        (TOP_P, True, 48, 1, False),
+        (TOP_P, True, 256, 2, True),
+        (TOP_P, False, 64, 3, False),
+        (FULL, True, 64, 2, False),
+    ],
 )
 def test_any_packing_gives_the_plain_recipes_gradient_off_policy(sampling, replay, length, rows, remat):
     rng = np.random.default_rng(1)
     moved = jax.tree.map(lambda x: x * (1 + 0.03 * rng.standard_normal(x.shape, np.float32)), ROUNDED)
-    batch = pack(*examples_under(sampling, replay), length, rows)
+    examples, sampled_tokens = examples_under(sampling, replay)
+    batch = pack(examples, sampled_tokens, length, rows)
     grads, metrics = gradient_of(moved, batch, rl_loss(sampling, LossConfig(replay=replay)), remat)
     value, expected = jax.jit(jax.value_and_grad(lambda params: plain_loss(params, sampling, replay)))(moved)
     assert 0 < metrics["ratio/masked_frac"] < 0.9
-    assert metrics["loss"] == pytest.approx(float(value), abs=1e-5)
+    # The packer leaves out singletons, each of which adds the constant -A.
+    segments = [e.segments[0] for group in groups_under(sampling) for e in group.episodes]
+    left_out = sum(
+        e.advantage * (len(s.positions) - len(e.positions)) for e, s in zip(examples, segments, strict=True)
+    )
+    assert metrics["loss"] - left_out / sampled_tokens == pytest.approx(float(value), abs=1e-5)
     assert_close(grads, expected, 1e-4)
 
 
@@ -90,7 +108,7 @@ def test_token_losses_are_averaged_over_the_step_and_not_over_microbatches():
         return jnp.sum(jnp.where(rows.sources >= 0, rows.targets, 0.0)), {}
 
     batch = pack([from_demonstration([1, 1], [4]), from_demonstration([2, 2], [0, 0, 0])], 4, 4, 1)
-    assert batch.count == 2
+    assert batch.microbatches == 2
     assert gradient_of(ROUNDED, batch, loss)[1]["loss"] == 1
 
 
@@ -105,7 +123,9 @@ def test_the_sft_loss_is_the_cross_entropy_of_the_reply_alone():
 @functools.cache
 def _learner(sampling, replay, model_parallel, dtype, name):
     mesh = make_mesh(model_parallel) if model_parallel else one_device()
-    config = OptimizerConfig(name, learning_rate=1e-3, microbatch_tokens=1, weight_decay=0.1, max_grad_norm=1e9)
+    config = OptimizerConfig(
+        name, learning_rate=1e-3, microbatch_tokens=1, weight_decay=0.1, max_grad_norm=1e9
+    )
     return Learner(config, MODEL.config, rl_loss(sampling, LossConfig(replay=replay)), 64, dtype, mesh)
 
 
@@ -133,7 +153,7 @@ def test_without_replay_it_does_not():
 @pytest.mark.parametrize("name", ["muon", "adamw"])
 def test_the_masters_move_by_the_optimizer_on_the_gradient_at_their_rounding(name):
     learner, batch = start(name=name)
-    donated = learner.state.params["embedding"]
+    donated, before = learner.state.params["embedding"], jax.tree.map(np.array, learner.state.params)
     learner.step(batch)
     assert donated.is_deleted()
     optimizer = {
@@ -141,8 +161,19 @@ def test_the_masters_move_by_the_optimizer_on_the_gradient_at_their_rounding(nam
         "adamw": optax.adamw(1e-3, b2=0.95, weight_decay=0.1),
     }[name]
     grads = jax.jit(jax.grad(lambda params: plain_loss(params, TOP_P, True)))(ROUNDED)
-    expected, _ = jax.jit(optimizer.update)(grads, optimizer.init(MODEL.params), MODEL.params)
-    assert_close(jax.tree.map(np.subtract, learner.state.params, MODEL.params), expected, 2e-2)
+    expected, _ = jax.jit(optimizer.update)(grads, optimizer.init(before), before)
+    assert_close(jax.tree.map(np.subtract, learner.state.params, before), expected, 5e-3)
+
+
+def test_a_bfloat16_checkpoint_is_published_as_it_is_and_follows_small_updates_on_average():
+    learner, _ = start()
+    learner.start(ROUNDED)
+    for name, weights in learner.weights().items():
+        np.testing.assert_array_equal(weights.astype(np.float32), flatten_dict(ROUNDED, sep="/")[name])
+    table = ROUNDED["embedding"]
+    update = np.abs(table) * 2**-11  # at most an eighth of a bfloat16 step, which rounding alone would lose
+    moved = np.asarray(learner.state.params["embedding"] + update).astype(ml_dtypes.bfloat16)
+    assert np.sum(moved.astype(np.float32) - table) == pytest.approx(update.sum(), rel=0.1)
 
 
 @pytest.mark.parametrize("model_parallel", [1, 2])
@@ -158,7 +189,7 @@ def test_eight_devices_match_one(model_parallel):
     one, eight = results
     assert eight[0] == pytest.approx(one[0], abs=1e-4)
     assert_close(eight[1], one[1], 1e-4)
-    assert_close(eight[2], one[2], 2e-2)
+    assert_close(eight[2], one[2], 5e-3)
 
 
 def test_a_step_with_a_non_finite_gradient_changes_nothing():

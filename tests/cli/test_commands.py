@@ -1,0 +1,151 @@
+import gzip
+import json
+import os
+
+import huggingface_hub
+import numpy as np
+import pytest
+
+from swe17_jax.cli import COMMANDS
+from swe17_jax.cli.flags import parse
+from swe17_jax.model import load_model
+from swe17_jax.options import flatten
+from swe17_jax.run.config import RunConfig
+from swe17_jax.run.supervised import read_examples
+from swe17_jax.tokenizer import Tokenizer
+from tests.checkpoints import byte_tokenizer_files, write_tiny_model
+from tests.commands import call
+
+
+def task(name, **changes):
+    files = {"calc.py": "def add(a, b):\n    return a - b\n"}
+    solution = {"calc.py": "def add(a, b):\n    return a + b\n"}
+    cases = [{"function": "calc:add", "args": [1, 2], "expect": 3}]
+    return json.dumps(
+        {"id": name, "prompt": "Fix.", "files": files, "solution": solution, "cases": cases} | changes
+    )
+
+
+@pytest.fixture(autouse=True)
+def workspace(tmp_path, monkeypatch):
+    def no_hub(*args, **kwargs):
+        raise OSError("404 Not Found")
+
+    monkeypatch.setattr(huggingface_hub, "snapshot_download", no_hub)
+    monkeypatch.chdir(tmp_path)
+    write_tiny_model(tmp_path / "model", files=byte_tokenizer_files(), vocab_size=320)
+    (tmp_path / "gpt").mkdir()
+    for name, text in {
+        "gpt/config.json": '{"model_type": "gpt2"}',
+        "good": f"{task('a')}\n{task('b')}\n",
+        "empty": "",
+        "cut": f"{task('a')}\n{task('b')[:-9]}",
+        "twice": f"{task('a')}\n{task('a')}",
+        "escapes": task("a", files={"../x": ""}),
+        "long": f"{task('a')}\n{task('b', prompt='word ' * 900)}",
+        "unsolved": f"{task('a', solution={'calc.py': ''})}\n{task('b', solution={'calc.py': ''})}",
+    }.items():
+        (tmp_path / name).write_text(text)
+
+
+@pytest.mark.parametrize(
+    ("arguments", "cause"),
+    [
+        ("frobnicate", "unknown command 'frobnicate'"),
+        ("run --tasks=empty", "empty"),
+        ("run --tasks=cut", "line 2"),
+        ("run --tasks=twice", "'a'"),
+        ("run --tasks=escapes", "leaves the workspace"),
+        ("run --tasks=absent", "absent"),
+        ("run --tasks=long --model=model", "task 'b': its prompt is too long"),
+        ("run --tasks=unsolved --model=model", "no training task's solution passes"),
+        ("run --model=gpt", "unknown architecture 'gpt2'"),
+        ("run --model=no/such", "'no/such' is not a folder, and the hub did not serve it: 404"),
+        ("run --model=/no/such", "not a folder or a hub id"),
+        ("run --stepz=3", "stepz"),
+        ("run --steps=many", "steps"),
+        ("run tiny", "unexpected argument"),
+        ("run --preset=huge", "unknown preset"),
+        ("run --optimizer.name=sgd", "sgd"),
+        ("run --sampling.top_p=0", "top_p"),
+        ("run --sampling.temperature=0", "temperature"),
+        ("run --sync.publish_every=4 --train.max_staleness=2", "max_staleness"),
+        ("run --devices.model_parallel=3", "does not divide"),
+        ("run --run_dir=good", "is a file"),
+        ("run --flagfile=absent", "absent"),
+        ("status", "--run_dir is required"),
+        ("status --run_dir=absent", "no run"),
+        ("report --run_dir=model --json", "no run"),
+        ("export --run_dir=absent --out=new", "no run"),
+        ("export --run_dir=absent --out=model", "not empty"),
+        ("eval --tasks=good", "either --model or --run_dir"),
+        ("eval --model=model --tasks=long", "too long"),
+        ("sft --model=model --data=good", "--out is required"),
+        ("sft --model=model --data=good --out=model", "not empty"),
+        ("sft --model=model --data=long --out=new", "long, line 2"),
+    ],
+)
+def test_bad_input_gets_a_short_message_and_writes_nothing(arguments, cause, tmp_path, capsys):
+    before = set(tmp_path.rglob("*"))
+    status, out, err = call(capsys, *arguments.split())
+    message = err.splitlines()[-1]
+    assert (status, out) == (1, "")
+    assert cause in message
+    assert len(message) < 400
+    assert set(tmp_path.rglob("*")) == before
+
+
+def test_without_bubblewrap_the_message_names_the_flag(monkeypatch, capsys):
+    monkeypatch.setitem(os.environ, "PATH", "")
+    status, _, err = call(capsys, "run", "--preset=tiny")
+    assert (status, "--sandbox.kind=unisolated" in err) == (1, True)
+    evaluate = ["eval", "--model=model", "--tasks=good", "--samples=1", "--agent.max_tokens=2"]
+    assert "pass@1: 0.0%" in call(capsys, *evaluate, "--sandbox.kind=unisolated")[1]
+
+
+@pytest.mark.parametrize("command", COMMANDS)
+def test_help(command, capsys):
+    with pytest.raises(SystemExit, match="0"):
+        call(capsys, command, "--help")
+    out = capsys.readouterr().out
+    assert "(default: " in out
+    assert command != "run" or all(f"--{name} (default" in out for name in flatten(RunConfig()))
+
+
+@pytest.mark.parametrize("start", ["", "\ufeff", "\ufeff# note\r\n", "\ufeff\r\n"])
+def test_a_flag_file_as_windows_saves_it(start, tmp_path):
+    (tmp_path / "flags").write_bytes(f"{start}--steps=7\r\n\r\n--noloss.replay\r\n--seed=1\r\n".encode())
+    config = parse("", ["--flagfile=flags", "--seed", "2", "--lockstep"], RunConfig())
+    assert (config.steps, config.loss.replay, config.seed, config.lockstep) == (7, False, 2, True)
+
+
+def test_sft_trains_each_assistant_turn_and_nothing_else(tmp_path):
+    roles = ["system", "user", "assistant", "user", "assistant"]
+    rows = [{"messages": [{"role": role, "content": str(i)} for i, role in enumerate(roles)]}]
+    rows += [{"prompt": "5", "completion": "<|im_end|>"}, json.loads(task("a"))]
+    (tmp_path / "data").write_text("\n".join(map(json.dumps, rows)))
+    tokenizer = Tokenizer(byte_tokenizer_files())
+    examples = read_examples("data", tokenizer, 1024)
+    assert [tokenizer.decode(e.tokens[e.positions[:-1]]) for e in examples] == [
+        *("2", "4", "<|im_end|>"),
+        "def add(a, b):\n    return a + b\n```",
+    ]
+    assert all(
+        [token in tokenizer.stop_ids for token in e.tokens[e.positions]].count(True) == 1 for e in examples
+    )
+
+
+def test_sft_writes_a_model_that_says_what_it_was_taught(tmp_path, capsys):
+    (tmp_path / "data.gz").write_bytes(gzip.compress(b'{"prompt": "hi", "completion": "a reply"}\n'))
+    arguments = [
+        "--model=model",
+        "--data=data.gz",
+        "--out=new",
+        "--steps=40",
+        "--optimizer.learning_rate=0.03",
+    ]
+    assert call(capsys, "sft", *arguments)[0] == 0
+    (example,) = read_examples("data.gz", Tokenizer(byte_tokenizer_files()), 1024)
+    for name, learned in [("model", False), ("new", True)]:
+        guesses = np.argmax(load_model(name).logits(example.tokens[None])[0], -1)
+        assert np.array_equal(guesses[example.positions - 1], example.tokens[example.positions]) == learned

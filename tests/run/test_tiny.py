@@ -1,0 +1,196 @@
+"""The whole loop, as users run it."""
+
+import json
+import shutil
+import signal
+import struct
+import subprocess
+import threading
+import time
+import types
+
+import jax
+import numpy as np
+import pytest
+from tensorboardX.proto.event_pb2 import Event
+
+from swe17_jax.model import load_model
+from swe17_jax.report.metrics import read_metrics
+from swe17_jax.run import preset, run, tiny
+from swe17_jax.run.config import DeviceConfig
+from swe17_jax.store.folder import FolderStore
+from swe17_jax.sync.manifest import History
+from swe17_jax.tasks.arithmetic import arithmetic_tasks
+from swe17_jax.tasks.files import dump_tasks
+from swe17_jax.train.ledger import read_ledger
+from tests.commands import call, finish, json_lines, start
+
+EVERY_STEP = """step reward/mean entropy mismatch_kl ratio/masked_frac kept/mean kept/singleton_frac
+kept/capped_frac staleness/mean groups/stale groups/no_signal episode/tokens episode/turns episode/compactions
+episode/errors grad_norm sync/delta_frac sync/pause_s time/step_s time/wait_s"""
+
+
+@pytest.fixture(scope="module")
+def trained(tmp_path_factory):
+    folder = tmp_path_factory.mktemp("tiny") / "run"
+    out, err = finish("run", "--preset=tiny", f"--run_dir={folder}")
+    return types.SimpleNamespace(folder=folder, out=out, err=err, rows=read_metrics(FolderStore(folder)))
+
+
+@pytest.fixture(scope="module")
+def short(trained, tmp_path_factory):
+    """Settings for brief runs from the warm-started model."""
+    folder = tmp_path_factory.mktemp("short")
+    finish("export", f"--run_dir={trained.folder}", "--version=0", f"--out={folder / 'model'}")
+    (folder / "held_out.jsonl").write_bytes(dump_tasks(arithmetic_tasks()[1][:4]))
+    return {"model": folder / "model", "eval_tasks": folder / "held_out.jsonl", "train.groups_per_step": 4}
+
+
+def flags(settings):
+    return ["--preset=tiny", *(f"--{name}={value}" for name, value in settings.items())]
+
+
+def digests(folder):
+    return [manifest.digest for manifest in History(FolderStore(folder)).refresh()]
+
+
+def test_it_learns(trained):
+    first, last = trained.rows[0], trained.rows[-1]
+    assert last["eval/pass@1"] - first["eval/pass@1"] >= 0.10
+    assert last["eval/gain/low"] > 0
+    assert first["eval/unparseable_frac"] < 0.05  # so the gain is not one of format
+    assert f"held-out pass@1 {last['eval/pass@1']:.1%}" in trained.out
+    assert all(word in trained.err for word in ("reward", "entropy", "mismatch", "delta"))
+
+
+def test_the_roles_overlap_within_the_staleness_bound_and_agree_at_zero(trained):
+    staleness = [row["staleness/mean"] for row in trained.rows[1:]]
+    assert staleness[0] == 0 < max(staleness) <= preset("tiny").train.max_staleness
+    assert all(row["mismatch_max"] < 1e-3 for row in trained.rows[1:] if row["staleness/mean"] == 0)
+    keys = [key for entry in read_ledger(FolderStore(trained.folder)) for key in entry.keys]
+    assert len(keys) == len(set(keys))
+
+
+def test_status_and_report(trained, capsys):
+    steps, run_dir = preset("tiny").steps, f"--run_dir={trained.folder}"
+    (status,) = json_lines(capsys, "status", run_dir)
+    assert (status["step"], status["version"], status["done"]) == (steps, steps, True)
+    assert [(host["version"], host["digest"]) for host in status["hosts"]] == [(steps, status["digest"])]
+    rows = json_lines(capsys, "report", run_dir)
+    assert [row["step"] for row in rows] == list(range(steps + 1))
+    assert all(np.isfinite(row[name]) for row in rows[1:] for name in EVERY_STEP.split())
+    assert status["digest"] in call(capsys, "status", run_dir)[1]
+    assert len(call(capsys, "report", run_dir)[1].splitlines()) == steps + 2
+
+
+def test_tensorboard_has_the_metrics(trained):
+    (path,) = (trained.folder / "tensorboard").iterdir()
+    data, found = path.read_bytes(), {}
+    while data:  # a record is a length, its checksum, an event, and its checksum
+        (length,) = struct.unpack_from("<Q", data)
+        event, data = Event.FromString(data[12 : 12 + length]), data[16 + length :]
+        found |= {(event.step, value.tag): value.simple_value for value in event.summary.value}
+    expected = {(row["step"], name): x for row in trained.rows for name, x in row.items() if name != "step"}
+    assert found == pytest.approx(expected, rel=1e-6)
+
+
+def test_the_export_loads_in_transformers_and_scores_as_the_run_did(trained, tmp_path, capsys):
+    torch, transformers = pytest.importorskip("torch"), pytest.importorskip("transformers")
+    out, tasks = tmp_path / "model", trained.folder / "tasks/eval.jsonl"
+    assert call(capsys, "export", f"--run_dir={trained.folder}", f"--out={out}")[0] == 0
+    chat = [{"role": "user", "content": "f should return a plus b."}]
+    tokens = transformers.AutoTokenizer.from_pretrained(out).apply_chat_template(chat, return_tensors="pt")
+    theirs = transformers.AutoModelForCausalLM.from_pretrained(out, dtype=torch.float32)(**tokens).logits
+    np.testing.assert_allclose(
+        load_model(out).logits(tokens["input_ids"].numpy()), theirs.detach(), atol=1e-3
+    )
+
+    (by_run,) = json_lines(capsys, "eval", f"--run_dir={trained.folder}")
+    (by_model,) = json_lines(capsys, "eval", f"--model={out}", f"--tasks={tasks}")
+    for result in (by_run, by_model):
+        assert result["pass@1/low"] < result["pass@1"] < result["pass@1/high"]
+        assert result["pass@1"] == pytest.approx(trained.rows[-1]["eval/pass@1"], abs=0.01)
+
+
+def test_a_finished_run_is_left_alone_and_a_conflict_is_named(trained, capsys):
+    def contents():
+        return {path: path.read_bytes() for path in trained.folder.rglob("*") if path.is_file()}
+
+    before, run_dir = contents(), f"--run_dir={trained.folder}"
+    assert call(capsys, "run", run_dir)[:2] == (0, trained.out)
+    for arguments, message in [
+        (["--seed=5"], "--seed is 0 there and 5 here"),
+        (["--preset=default"], "--preset is 'tiny' there"),
+        (["--steps=2"], "has taken"),
+        ([f"--tasks={trained.folder}/tasks/eval.jsonl"], "--tasks holds other tasks"),
+    ]:
+        status, _, err = call(capsys, "run", run_dir, *arguments)
+        assert (status, message in err) == (1, True), err
+    assert contents() == before
+
+
+def test_in_lockstep_a_seed_fixes_every_digest_through_stops_and_kills(short, tmp_path):
+    def command(name, **settings):
+        return "run", "--lockstep", *flags(short | {"run_dir": tmp_path / name, "steps": 9} | settings)
+
+    finish(*command("straight"))
+    assert {row.get("staleness/mean", 0) for row in read_metrics(FolderStore(tmp_path / "straight"))} == {0}
+    for stop, step in [(signal.SIGINT, 2), (signal.SIGKILL, 5)]:
+        with start(*command("broken", steps=8), stderr=subprocess.PIPE) as process:
+            while not (tmp_path / f"broken/ledger/{step:08d}").exists():
+                assert process.poll() is None, process.stderr.read()
+                time.sleep(0.01)
+            process.send_signal(stop)
+            _, err = process.communicate()
+        if stop == signal.SIGINT:
+            assert (process.returncode, "Traceback" in err, "same command resumes" in err) == (
+                130,
+                False,
+                True,
+            )
+    assert "redoing" in finish(*command("broken"))[1]
+    assert digests(tmp_path / "broken") == digests(tmp_path / "straight")
+    assert len(set(digests(tmp_path / "straight"))) == 10
+    finish(*command("other", steps=1, seed=1))
+    assert digests(tmp_path / "other")[1] != digests(tmp_path / "straight")[1]
+
+
+def test_a_seed_fixes_the_warm_start(monkeypatch):
+    monkeypatch.setattr(tiny, "WARM_START_STEPS", 2)
+    files = tiny.model_files()
+    assert files == tiny.model_files()
+    first, again, other = (tiny.warm_start(files, seed, DeviceConfig()) for seed in (0, 0, 1))
+    jax.tree.map(np.testing.assert_array_equal, first, again)
+    assert not np.array_equal(first["embedding"], other["embedding"])
+
+
+def test_a_notebook_runs_on_a_mesh_extends_the_run_and_follows_it(short, tmp_path, capsys):
+    settings = short | {"run_dir": tmp_path / "run", "devices.model_parallel": 2, "sync.publish_every": 2}
+    follow = ["export", "--follow", f"--run_dir={tmp_path / 'run'}", f"--out={tmp_path / 'out'}"]
+    with start(*follow) as follower:
+        timer = threading.Timer(600, follower.kill)
+        timer.start()
+        first = run(preset("tiny", steps=3, **settings))
+        assert digests(tmp_path / "run")[-1] in follower.communicate()[0]
+        timer.cancel()
+    rows = run(preset("tiny", steps=5, **settings))
+    assert rows[:4] == first
+    assert [row["step"] for row in rows if "sync/delta_frac" in row] == [2, 3, 4, 5]
+    assert [row["step"] for row in rows if "eval/pass@1" in row] == [0, 3, 5]
+    assert rows == json_lines(capsys, "report", f"--run_dir={tmp_path / 'run'}")
+
+
+def test_ablations_a_lag_and_the_users_own_tasks(short, tmp_path, capsys):
+    rows = [json.loads(line) for line in dump_tasks(arithmetic_tasks()[0][:40]).splitlines()]
+    rows[0]["solution"] = rows[0]["files"]
+    (tmp_path / "tasks.jsonl").write_text("\ufeff" + "".join(json.dumps(row) + "\r\n\r\n" for row in rows))
+    shutil.copytree(short["model"], tmp_path / "model")
+    settings = {"model": tmp_path / "model", "tasks": tmp_path / "tasks.jsonl", "run_dir": tmp_path / "run"}
+    settings |= {"sampling.top_p": 1, "optimizer.name": "adamw", "lockstep": True, "train.lockstep_lag": 1}
+    run(preset("tiny", steps=1, **settings))
+    assert f"{rows[0]['id']!r} (wrong_answer)" in capsys.readouterr().err
+    shutil.rmtree(tmp_path / "model")  # a run holds all that it needs
+    (tmp_path / "tasks.jsonl").unlink()
+    metrics = run(preset("tiny", steps=3, **settings))[1:]
+    assert [(row["staleness/mean"], row["kept/mean"]) for row in metrics] == [(0, 512), (1, 512), (1, 512)]
+    assert metrics[0]["mismatch_max"] < 1e-3
