@@ -30,7 +30,7 @@ $(VENV)/.installed-test: pyproject.toml | $(VENV)/bin/pip
 
 # Where it cannot be installed, swe17 itself says what to do instead.
 bubblewrap:
-	@if command -v bwrap >/dev/null; then :; \
+	-@if command -v bwrap >/dev/null; then :; \
 	elif command -v apt-get >/dev/null; then $(SUDO) apt-get update && $(SUDO) apt-get install -y bubblewrap; \
 	elif command -v dnf >/dev/null; then $(SUDO) dnf install -y bubblewrap; \
 	else echo "bubblewrap is not installed, and neither apt-get nor dnf is here to install it" >&2; fi

@@ -9,6 +9,7 @@ import numpy as np
 from swe17_jax.agent.repair import Brief, brief
 from swe17_jax.errors import SandboxError, require
 from swe17_jax.options import option
+from swe17_jax.progress import say
 from swe17_jax.protocols import Engine
 from swe17_jax.records import Episode, Grade, Request, Segment, Stop, Task
 from swe17_jax.tokenizer import Tokenizer
@@ -53,7 +54,7 @@ def fit(config: AgentConfig, tokenizer: Tokenizer, tasks: Sequence[Task], max_po
     """Resolves the limits to what the tasks need. Refuses a task whose prompt leaves no room to reply."""
     context = min(config.context, max_positions)
     source = "--agent.context" if context < max_positions else "the model's limit"
-    longest_prompt = longest_answer = 0
+    longest_prompt, longest_answer, cramped = 0, 0, []
     for task in tasks:
         words = brief(task)
         too_long = f"task {task.id!r}: its prompt is too long for the context of {context} tokens ({source})"
@@ -62,9 +63,17 @@ def fit(config: AgentConfig, tokenizer: Tokenizer, tasks: Sequence[Task], max_po
         require(
             length + max(config.max_tokens, 1) <= context, f"{too_long}: it has {length}, before the reply"
         )
-        longest_prompt = max(longest_prompt, length)
         answer = len(_answer(tokenizer, task, words)) if task.solution else _UNKNOWN_ANSWER_TOKENS
-        longest_answer = max(longest_answer, answer)
+        # The end-of-turn token after the closing fence is not needed.
+        if task.solution and answer - 1 > (config.max_tokens or context - length):
+            cramped.append(task.id)
+        longest_prompt, longest_answer = max(longest_prompt, length), max(longest_answer, answer)
+    if cramped:
+        flag = "--agent.max_tokens" if config.max_tokens else source
+        say(
+            f"Warning: the solutions of {len(cramped)} tasks, such as {cramped[0]!r}, "
+            f"do not fit a reply ({flag})"
+        )
     max_tokens = config.max_tokens or longest_answer * 5 // 4 + 8
     return AgentConfig(context=min(context, longest_prompt + max_tokens), max_tokens=max_tokens)
 

@@ -60,8 +60,11 @@ def brief(task: Task) -> Brief:
         )
         return Brief(f"{_listing(files, fence)}\n\n{task.prompt}\n\n{ask}", "", fence, paths)
     code = files[paths[0]]
-    if code.strip():
-        request = f"{_block(paths[0], code, fence)}\nThis is wrong. {task.prompt} Write the correct function."
+    if not code.strip():
+        request = f"{task.prompt} Write the code."
     else:
-        request = f"{task.prompt} Write the function."
+        # The reply replaces the file, so asking for a function would lose whatever else is in it.
+        lone_function = re.findall(r"^\S+", code, re.MULTILINE) == ["def"]
+        ask = "Write the correct function." if lone_function else "Write the whole corrected file."
+        request = f"{_block(paths[0], code, fence)}\nThis is wrong. {task.prompt} {ask}"
     return Brief(request, _opening(paths[0], fence), fence, paths)

@@ -1,7 +1,6 @@
 import json
 from typing import Any
 
-from swe17_jax.agent.episode import AgentConfig
 from swe17_jax.cli.flags import parse
 from swe17_jax.run.evaluation import EvalConfig, evaluate_model
 from swe17_jax.run.stored import stored_config
@@ -13,10 +12,8 @@ def _defaults(given: dict[str, Any]) -> EvalConfig:
     """With --run_dir alone, the result is the run's own evaluation of that version."""
     if not given.get("run_dir"):
         return EvalConfig()
-    record = read_run(open_store(given["run_dir"]))
-    run = stored_config(record, given["run_dir"])
-    agent = run.agent if given.get("tasks") else AgentConfig(run.agent.context, record.max_tokens)
-    return EvalConfig(samples=run.rollout.eval_samples, seed=run.seed, sampling=run.sampling, agent=agent)
+    run = stored_config(read_run(open_store(given["run_dir"])), given["run_dir"])
+    return EvalConfig(samples=run.rollout.eval_samples, seed=run.seed, sampling=run.sampling, agent=run.agent)
 
 
 def main(title: str, argv: list[str]) -> None:

@@ -1,6 +1,7 @@
 """Shows a run as it goes: a progress bar, and TensorBoard events."""
 
 import tensorboardX
+from tensorboardX.proto.summary_pb2 import Summary
 
 from swe17_jax.progress import bar, say
 from swe17_jax.protocols import Store
@@ -24,7 +25,7 @@ class Monitor:
         for key in store.list(layout.TENSORBOARD):
             if key.startswith(f"{layout.TENSORBOARD}/events.out.tfevents."):
                 store.delete(key)
-        self._writer = tensorboardX.SummaryWriter(store.url(layout.TENSORBOARD), flush_secs=10)
+        self._writer = tensorboardX.FileWriter(store.url(layout.TENSORBOARD), flush_secs=10)
         self._record(self._reader.refresh())
         self._bar = bar("Training", steps, initial=self._reader.step, unit="step", miniters=0, smoothing=0)
 
@@ -37,9 +38,13 @@ class Monitor:
 
     def _record(self, rows: list[Row]) -> None:
         for row in rows:
-            for name, value in row.items():
-                if name != "step" and value is not None:
-                    self._writer.add_scalar(name, value, row["step"])
+            # Not add_scalar, which would rename pass@1 to pass_1.
+            values = [
+                {"tag": name, "simple_value": x}
+                for name, x in row.items()
+                if name != "step" and x is not None
+            ]
+            self._writer.add_summary(Summary(value=values), row["step"])
             self._shown |= {
                 label: format(row[n], form) for label, (n, form) in _SHOWN.items() if row.get(n) is not None
             }

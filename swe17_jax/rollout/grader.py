@@ -2,12 +2,12 @@
 
 import asyncio
 import collections
-import os
+import concurrent.futures
 from collections.abc import Mapping
 
 from swe17_jax.errors import Error, SandboxError
 from swe17_jax.records import Grade, Task
-from swe17_jax.sandbox import SandboxConfig
+from swe17_jax.sandbox import SandboxConfig, usable_cores
 from swe17_jax.tasks.grading import grade
 
 _REMEMBERED = 4096
@@ -19,8 +19,9 @@ class Grader:
 
     def __init__(self, config: SandboxConfig) -> None:
         self._config = config
-        # More sandboxes than cores would turn slow answers into timeouts.
-        self._cores = asyncio.Semaphore(os.cpu_count() or 1)
+        self._pool = concurrent.futures.ThreadPoolExecutor(
+            usable_cores()
+        )  # its own, so the engine never queues
         self._grades: collections.OrderedDict[tuple, asyncio.Future[Grade]] = collections.OrderedDict()
         self._broken = 0
 
@@ -37,13 +38,12 @@ class Grader:
             raise
 
     async def _run(self, task: Task, changes: Mapping[str, str]) -> Grade:
-        async with self._cores:
-            try:
-                result = await asyncio.to_thread(grade, task, changes, self._config)
-            except SandboxError as error:
-                self._broken += 1
-                if self._broken >= _BROKEN_IN_A_ROW:
-                    raise Error(f"the sandbox has broken {self._broken} times in a row: {error}") from error
-                raise
+        try:
+            result = await asyncio.wrap_future(self._pool.submit(grade, task, changes, self._config))
+        except SandboxError as error:
+            self._broken += 1
+            if self._broken >= _BROKEN_IN_A_ROW:
+                raise Error(f"the sandbox has broken {self._broken} times in a row: {error}") from error
+            raise
         self._broken = 0
         return result

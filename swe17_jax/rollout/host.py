@@ -22,7 +22,7 @@ from swe17_jax.rollout.play import (
 )
 from swe17_jax.store import documents, layout
 from swe17_jax.store.groups import encode_group
-from swe17_jax.store.heartbeat import SILENCE_S, HostStatus, TrainerStatus, heartbeat
+from swe17_jax.store.heartbeat import FINISHED, SILENCE_S, HostStatus, TrainerStatus, heartbeat
 from swe17_jax.sync.manifest import Manifest, SyncConfig
 from swe17_jax.sync.subscriber import Subscriber
 
@@ -76,19 +76,23 @@ class Host:
     async def _work(self) -> None:
         while True:
             manifests, pinned = await asyncio.to_thread(self._look)
-            wave = self._trainer.wave if self._trainer and self._trainer.wave != self._last_wave else None
+            trainer = self._trainer
+            wave = trainer.wave if trainer and trainer.wave != self._last_wave else None
             finished = bool(manifests) and manifests[-1].step >= self._job.steps
             if pinned and (finished or not self._job.lockstep or (wave and pinned.version <= wave[0])):
                 await self._evaluate(pinned)
                 continue
             if finished:
+                self._engine.pause(True)
                 await self._move_to(manifests[-1])
-                return
-            if wave:
+                # A trainer that is still redoing steps may yet replace the last version.
+                if trainer and trainer.activity == FINISHED and trainer.step == self._job.steps:
+                    return
+            elif wave:
                 await self._play_wave(manifests[wave[0]], range(wave[1], wave[1] + wave[2]))
                 self._last_wave = wave
                 continue
-            if manifests and not self._job.lockstep:
+            elif manifests and not self._job.lockstep:
                 await self._move_to(manifests[-1])
                 self._top_up()
             await self._rest()

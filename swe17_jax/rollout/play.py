@@ -20,7 +20,7 @@ from swe17_jax.store.results import Evaluation
 class RolloutConfig:
     group_size: int = option(8, "G: episodes of one task that share a baseline.")
     eval_every: int = option(
-        0, "Steps between evaluations on the held-out tasks. 0: only the first and last."
+        10, "Steps between evaluations on the held-out tasks. 0: only the first and last."
     )
     eval_samples: int = option(4, "Episodes of each held-out task in an evaluation.")
 

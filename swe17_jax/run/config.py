@@ -22,7 +22,6 @@ PRESETS: dict[str, dict[str, Any]] = {
         "model": "",
         "steps": 30,
         "optimizer.learning_rate": 1e-3,
-        "rollout.eval_every": 10,
         "sync.poll_s": 0.02,
     },
 }
@@ -52,8 +51,8 @@ class RunConfig:
     )
     tasks: str = option("", "A task file to train on. Empty: the preset's tasks.")
     eval_tasks: str = option("", "A held-out task file. Empty: a fifth of --tasks, or the preset's.")
-    steps: int = option(24, "Optimizer steps. Raising it extends a run.")
-    seed: int = option(0, "Seeds the order of tasks and all sampling.")
+    steps: int = option(20, "Optimizer steps. Raising it extends a run.")
+    seed: int = option(0, "Seeds the warm start and evaluations; with --lockstep, training too.")
     lockstep: bool = option(False, "Trainer and rollouts take turns, so that the seed fixes the result.")
     sampling: SamplingConfig = dataclasses.field(default_factory=SamplingConfig)
     loss: LossConfig = dataclasses.field(default_factory=LossConfig)

@@ -57,7 +57,10 @@ def evaluate_model(config: EvalConfig) -> dict[str, Any]:
     else:
         files, tasks = hub.read_files(config.model), tasks or repair_tasks()[1]
     model = hub.config_of(files)
-    limits = fit(config.agent, Tokenizer(files), tasks, model.max_positions)
+    if config.run_dir and tasks == run.eval_tasks and config.agent == run.config.agent:
+        limits = run.limits  # which were fitted to its training tasks too
+    else:
+        limits = fit(config.agent, Tokenizer(files), tasks, model.max_positions)
     slots = min(config.engine.slots, len(tasks) * config.samples)
     engine_config = dataclasses.replace(config.engine, slots=slots)
     engine, agent = make_player(files, limits, config.sampling, engine_config, config.sandbox, config.devices)

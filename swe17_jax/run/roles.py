@@ -30,8 +30,10 @@ _DECIDE_A_STEP = ("sampling.", "loss.", "optimizer.")
 def make_trainer(store: Store, run: StoredRun, stop: threading.Event) -> Trainer:
     config, model = run.config, config_of(run.files)
     mesh, dtype = make_mesh(config.devices.model_parallel), compute_dtype(config.devices.dtype)
+    # In lockstep the engine's shapes decide the bits of the groups, too.
+    deciding = (*_DECIDE_A_STEP, "engine.") if config.lockstep else _DECIDE_A_STEP
     settings = {
-        **{name: value for name, value in shared_settings(config).items() if name.startswith(_DECIDE_A_STEP)},
+        **{name: value for name, value in shared_settings(config).items() if name.startswith(deciding)},
         **{name: importlib.metadata.version(name) for name in ("jax", "jaxlib", "flax", "optax")},
         "dtype": dtype.name,
         "mesh": list(mesh.devices.shape),

@@ -9,7 +9,7 @@ from swe17_jax.agent.episode import demonstration
 from swe17_jax.errors import InputError, require
 from swe17_jax.jsonl import read_jsonl
 from swe17_jax.model import hub
-from swe17_jax.model.checkpoint import check_destination, write_model
+from swe17_jax.model.checkpoint import write_model
 from swe17_jax.model.transformer import compute_dtype
 from swe17_jax.options import option
 from swe17_jax.run.config import DeviceConfig
@@ -96,7 +96,7 @@ def sft(config: SftConfig) -> dict[str, Any]:
     for name in ("model", "data", "out"):
         require(getattr(config, name), f"--{name} is required")
     out, mesh = Path(config.out).expanduser(), make_mesh(config.devices.model_parallel)
-    check_destination(out)
+    require(not any(out.glob("*")), f"{out} is not empty; choose another --out")
     files = hub.read_files(config.model)
     model = hub.config_of(files)
     examples = read_examples(config.data, Tokenizer(files), min(config.context, model.max_positions))

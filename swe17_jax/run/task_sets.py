@@ -1,13 +1,12 @@
 """Decides a new run's training and held-out tasks."""
 
 import concurrent.futures
-import os
 
 from swe17_jax.errors import require
 from swe17_jax.progress import bar, say
 from swe17_jax.records import Task
 from swe17_jax.run.config import RunConfig
-from swe17_jax.sandbox import SandboxConfig
+from swe17_jax.sandbox import SandboxConfig, usable_cores
 from swe17_jax.tasks.arithmetic import arithmetic_tasks
 from swe17_jax.tasks.builtin import repair_tasks
 from swe17_jax.tasks.files import hold_out, load_tasks
@@ -39,7 +38,7 @@ def drop_unsolvable(tasks: list[Task], sandbox: SandboxConfig, purpose: str) -> 
 
     kept, dropped = [], []
     with (
-        concurrent.futures.ThreadPoolExecutor(os.cpu_count()) as pool,
+        concurrent.futures.ThreadPoolExecutor(usable_cores()) as pool,
         bar(f"Checking the {purpose} tasks' solutions", len(tasks), unit="task", leave=False) as progress,
     ):
         for task, reason in zip(tasks, pool.map(failure, tasks), strict=True):

@@ -1,6 +1,7 @@
 """The kind of sandbox and its limits."""
 
 import dataclasses
+import os
 
 from swe17_jax.errors import require
 from swe17_jax.options import option
@@ -26,3 +27,8 @@ class SandboxConfig:
         require(0 < self.timeout_s <= 86400, f"sandbox.timeout_s is {self.timeout_s}, not in (0, 86400]")
         require(self.memory_mb >= 64, f"sandbox.memory_mb is {self.memory_mb}; Python needs at least 64")
         require(self.output_kb >= 1, f"sandbox.output_kb is {self.output_kb}, not at least 1")
+
+
+def usable_cores() -> int:
+    """How many sandboxes to run at once. More would turn slow answers into timeouts."""
+    return len(os.sched_getaffinity(0)) if hasattr(os, "sched_getaffinity") else os.cpu_count() or 1

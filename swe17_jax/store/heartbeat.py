@@ -12,6 +12,7 @@ from swe17_jax.store import documents, layout
 
 INTERVAL_S = 5.0
 SILENCE_S = 60.0  # a role that has not been heard from for this long is taken to be gone
+FINISHED = "finished"  # the activity of a trainer that will publish nothing more
 
 
 @dataclasses.dataclass(frozen=True)

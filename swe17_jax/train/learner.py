@@ -28,7 +28,7 @@ _MIN_ROW = 256  # shorter rows would repeat a group's prompt too often
 @dataclasses.dataclass(frozen=True)
 class OptimizerConfig:
     name: str = option("muon", "Muon for the matrices, or AdamW for everything.", choices=("muon", "adamw"))
-    learning_rate: float = option(2e-4, "Muon's update is scaled so that AdamW's rates carry over.")
+    learning_rate: float = option(8e-5, "Muon's update is scaled so that AdamW's rates carry over.")
     momentum: float = option(0.95, "Muon's Nesterov momentum.")
     weight_decay: float = option(0.0, "Decoupled weight decay.")
     max_grad_norm: float = option(1.0, "The gradient is scaled down to at most this norm.")

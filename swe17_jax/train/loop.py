@@ -18,7 +18,7 @@ from swe17_jax.recipe.objective import LossConfig
 from swe17_jax.recipe.sampling import SamplingConfig
 from swe17_jax.store import documents, layout
 from swe17_jax.store.groups import check_group
-from swe17_jax.store.heartbeat import Periodic, TrainerStatus, heartbeat, read_hosts
+from swe17_jax.store.heartbeat import FINISHED, Periodic, TrainerStatus, heartbeat, read_hosts
 from swe17_jax.store.results import StepMetrics
 from swe17_jax.sync.manifest import SyncConfig
 from swe17_jax.sync.publisher import Publisher
@@ -35,7 +35,7 @@ class TrainConfig:
     groups_per_step: int = option(8, "Groups with signal in each optimizer step.")
     max_staleness: int = option(4, "A group whose oldest token is more optimizer steps behind is dropped.")
     lockstep_lag: int = option(0, "With --lockstep, how many steps the rollouts' weights are behind.")
-    checkpoint_every: int = option(10, "Steps between checkpoints. The steps since one are redone on resume.")
+    checkpoint_every: int = option(25, "Steps between checkpoints. The steps since one are redone on resume.")
     patience: int = option(256, "Give up after this many groups in a row that cannot be trained on.")
 
     def __post_init__(self) -> None:
@@ -128,7 +128,7 @@ class Trainer:
                 self._check()
                 self._activity = "saving a checkpoint"
                 self._checkpoints.save(self._step, self._learner.state)
-            self._activity = "finished" if self._step >= plan.steps else "stopped"
+            self._activity = FINISHED if self._step >= plan.steps else "stopped"
 
     def _status(self) -> TrainerStatus:
         chosen = len(self._ledger)  # the next groups are for the step after the one under way
@@ -168,6 +168,7 @@ class Trainer:
                 judged[verdict].append(arrival)
                 fruitless = [] if verdict == TRAINED else [*fruitless, arrival]
             if len(fruitless) >= config.patience:
+                self._checkpoints.save(self._step, self._learner.state)
                 raise Error(self._explain(fruitless))
         self._check()
         entry = ledger.Entry(
@@ -207,7 +208,8 @@ class Trainer:
         mean = f"; their mean reward is {sum(rewards) / len(rewards):.2f}" if rewards else ""
         return (
             f"none of the last {len(fruitless)} groups could be trained on ({counts}{mean}). A group has no "
-            "signal when its episodes all score alike: the tasks may be too hard or too easy for this model"
+            "signal when its episodes all score alike: the tasks may be too hard or too easy for this model. "
+            f"--steps={self._step} ends the run here, and a larger --train.patience goes on"
         )
 
     def _take_step(self, entry: ledger.Entry, wait_s: float) -> None:

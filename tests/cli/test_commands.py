@@ -1,17 +1,20 @@
 import gzip
 import json
 import os
+from pathlib import Path
 
 import huggingface_hub
 import numpy as np
 import pytest
 
+from swe17_jax.agent.episode import AgentConfig, fit
 from swe17_jax.cli import COMMANDS
 from swe17_jax.cli.flags import parse
 from swe17_jax.model import load_model
 from swe17_jax.options import flatten
 from swe17_jax.run.config import RunConfig
 from swe17_jax.run.supervised import read_examples
+from swe17_jax.tasks.files import load_tasks
 from swe17_jax.tokenizer import Tokenizer
 from tests.checkpoints import byte_tokenizer_files, write_tiny_model
 from tests.commands import call
@@ -149,3 +152,17 @@ def test_sft_writes_a_model_that_says_what_it_was_taught(tmp_path, capsys):
     for name, learned in [("model", False), ("new", True)]:
         guesses = np.argmax(load_model(name).logits(example.tokens[None])[0], -1)
         assert np.array_equal(guesses[example.positions - 1], example.tokens[example.positions]) == learned
+
+
+def test_a_solution_that_cannot_fit_a_reply_gets_a_warning(capsys):
+    tokenizer, tasks = Tokenizer(byte_tokenizer_files()), load_tasks("good")
+    roomy = fit(AgentConfig(), tokenizer, tasks, 1024)
+    assert capsys.readouterr().err == ""
+    fit(AgentConfig(context=roomy.context - roomy.max_tokens + 5), tokenizer, tasks, 1024)
+    assert "2 tasks, such as 'a', do not fit a reply (--agent.context)" in capsys.readouterr().err
+
+
+@pytest.mark.parametrize("name", ["tpu_vm", "no_replay"])
+def test_the_launch_files_parse(name):
+    flagfile = Path(__file__).parents[2] / f"launch/{name}.flags"
+    assert parse("", [f"--flagfile={flagfile}"], RunConfig()).run_dir != RunConfig().run_dir

@@ -11,7 +11,7 @@ from swe17_jax.rollout import host
 from swe17_jax.rollout.play import RolloutConfig
 from swe17_jax.store import documents, layout
 from swe17_jax.store.folder import FolderStore
-from swe17_jax.store.heartbeat import TrainerStatus, read_hosts
+from swe17_jax.store.heartbeat import FINISHED, TrainerStatus, read_hosts
 from swe17_jax.store.results import Evaluation
 from swe17_jax.sync.manifest import SyncConfig
 from swe17_jax.sync.publisher import Publisher
@@ -47,8 +47,8 @@ class Scene:
         for step in steps:
             self.publisher.publish(step, lambda step=step: {"w": np.array([step], ml_dtypes.bfloat16)})
 
-    def beat(self, full, time=0.0):
-        self.store.put(layout.TRAINER_STATUS, documents.encode(TrainerStatus(0, 0, "", full, None, time)))
+    def beat(self, full, activity=""):
+        self.store.put(layout.TRAINER_STATUS, documents.encode(TrainerStatus(0, 5, activity, full, None)))
 
     def serve(self, script):
         rollout, sync = RolloutConfig(2, eval_every=2, eval_samples=2), SyncConfig(poll_s=0.01)
@@ -73,7 +73,7 @@ def scene(tmp_path):
 
 def test_a_late_host_evaluates_each_pinned_version_with_its_own_weights(scene):
     scene.publish(*range(6))
-    scene.beat(full=True)
+    scene.beat(full=True, activity=FINISHED)
     scene.serve(lambda: asyncio.sleep(0))
     found = [documents.read(scene.store, key, Evaluation) for key in scene.store.list(layout.EVALS)]
     assert [(e.step, e.scores) for e in found] == [(step, [[step] * 2] * 3) for step in (0, 2, 4, 5)]
@@ -92,6 +92,10 @@ def test_it_plays_only_while_the_trainer_is_alive_and_short_of_groups(scene, mon
         monkeypatch.setattr(host, "SILENCE_S", 0)
         await until(lambda: scene.player.paused)
         scene.publish(5)
+        await until(lambda: scene.store.get(layout.evaluation(2)))
+        scene.publisher.publish(5, lambda: {"w": np.array([9], ml_dtypes.bfloat16)})  # redone, to other bits
+        scene.beat(full=True, activity=FINISHED)
 
     scene.serve(script)
+    assert documents.read(scene.store, layout.evaluation(3), Evaluation).scores == [[9, 9]] * 3
     assert "No word from the trainer" in capsys.readouterr().err
