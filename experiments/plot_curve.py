@@ -25,6 +25,7 @@ def main(source: str, out: str) -> None:
     axes.errorbar(steps, passed, spread, fmt="o-", capsize=3, label="held-out pass@1, 95% interval")
     axes.plot(*series("eval/unparseable_frac"), "s--", label="held-out replies unparseable")
     axes.set(xlabel="step", ylabel="%", ylim=(0, None))
+    axes.locator_params(axis="x", integer=True, steps=[1, 2, 5, 10])
     axes.spines[["top", "right"]].set_visible(False)
     figure.legend(loc="outside upper center", ncols=3, frameon=False, fontsize=9)
     figure.savefig(out, dpi=110)
