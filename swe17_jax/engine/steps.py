@@ -81,7 +81,10 @@ def _overwrite(old: jax.Array, new: jax.Array) -> jax.Array:
 
 
 class Decoder:
-    """Weights and a KV cache on a mesh. Its methods block, and only one may run at a time."""
+    """Weights and a KV cache on a mesh. Only one method may run at a time.
+
+    Each waits for the device: dozens of queued programs with collectives can deadlock XLA's CPU runtime.
+    """
 
     def __init__(
         self,
@@ -128,9 +131,10 @@ class Decoder:
                 self._cache = _prefill(
                     self._model, self._params, self._cache, np.pad(chunk, padding), positions, slot
                 )
+            jax.block_until_ready(self._cache)
 
     def copy(self, source: int, target: int) -> None:
-        self._cache = _copy_slot(self._cache, source, target)
+        self._cache = jax.block_until_ready(_copy_slot(self._cache, source, target))
 
     def decode(self, tokens_B: np.ndarray, positions_B: np.ndarray, seeds_B: np.ndarray, steps: int) -> Draw:
         """Feeds each slot its token and samples `steps` more. The result is NumPy, [steps, slots, ...]."""
