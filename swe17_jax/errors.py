@@ -9,6 +9,15 @@ class InputError(Error, ValueError):
     """A flag, file, model or stored object that cannot be used."""
 
 
+class TooLarge(InputError):
+    def __init__(self, source: str, limit: int) -> None:
+        super().__init__(f"{source} is larger than the limit of {limit:,} bytes")
+
+
+class StoreError(Error):
+    """The store cannot be reached, or refuses a request. This says nothing about any object in it."""
+
+
 class SandboxError(Error):
     """The sandbox itself broke. This says nothing about the code inside it, so it is never a score."""
 

@@ -8,12 +8,17 @@ import numpy as np
 
 from swe17_jax.records import Request, Samples
 
+OBJECT_BYTES = 64 << 20  # the most that a reader accepts, unless it names another limit
+
 
 class Store(Protocol):
-    """Whole objects under slash-separated keys. A reader never sees part of one."""
+    """Whole objects under slash-separated keys. A reader never sees part of one.
 
-    def get(self, key: str) -> bytes | None:
-        """The object, or None if there is none."""
+    Any number of threads may call it at once. Its methods raise StoreError if it cannot be reached or is full.
+    """
+
+    def get(self, key: str, limit: int = OBJECT_BYTES) -> bytes | None:
+        """The object, or None if there is none. One of over `limit` bytes raises TooLarge, and is not held."""
 
     def put(self, key: str, data: bytes) -> None:
         """Writes or replaces."""

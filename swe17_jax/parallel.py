@@ -1,0 +1,23 @@
+"""Work in threads, with a bound on how much of it is in memory."""
+
+import collections
+import concurrent.futures
+from collections.abc import Callable, Iterable, Iterator
+from typing import TypeVar
+
+T = TypeVar("T")
+R = TypeVar("R")
+
+REQUESTS = 16  # in flight at once, for small objects
+
+
+def in_threads(call: Callable[[T], R], items: Iterable[T], workers: int = REQUESTS) -> Iterator[R]:
+    """`map`, in order. Unlike an executor's, it draws no more than `workers` items ahead of its reader."""
+    running: collections.deque[concurrent.futures.Future[R]] = collections.deque()
+    with concurrent.futures.ThreadPoolExecutor(workers) as pool:
+        for item in items:
+            running.append(pool.submit(call, item))
+            if len(running) >= workers:
+                yield running.popleft().result()
+        while running:
+            yield running.popleft().result()
