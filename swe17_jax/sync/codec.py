@@ -15,7 +15,7 @@ import zstandard
 from swe17_jax.errors import Error, require
 
 _MAGIC, _FORMAT = b"S17D", 1
-_CODECS = ("xor",)
+CODECS = ("xor", "ulp")
 _HEADER = struct.Struct("<4sBBQ16s16s")  # magic, format, codec, values, hash before, hash after
 _LENGTH = struct.Struct("<Q")
 _HASH_BYTES = 16
@@ -31,6 +31,14 @@ def array_hash(array: np.ndarray) -> bytes:
     state = xxhash.xxh3_128(f"{array.dtype}{array.shape}".encode())
     state.update(_bits(array).data)
     return state.digest()
+
+
+def delta_hashes(delta: bytes | memoryview) -> tuple[bytes, bytes]:
+    """The `array_hash` before and after, as the header claims them."""
+    if len(delta) < _HEADER.size + _HASH_BYTES or delta[:4] != _MAGIC:
+        raise DeltaError("the delta is damaged, or is not a delta")
+    *_, before, after = _HEADER.unpack_from(delta)
+    return before, after
 
 
 def _bits(array: np.ndarray) -> np.ndarray:
@@ -67,7 +75,7 @@ def _unpack(data: memoryview, count: int, dtype: np.dtype) -> tuple[np.ndarray, 
 def encode_delta(old: np.ndarray, new: np.ndarray, *, codec: str = "xor") -> bytes:
     """The bytes that turn `old` into `new`, bit for bit."""
     old, new = np.asarray(old), np.asarray(new)
-    require(codec in _CODECS, f"unknown codec {codec!r}; there is: {', '.join(_CODECS)}")
+    require(codec in CODECS, f"unknown codec {codec!r}; there is: {', '.join(CODECS)}")
     require(
         (old.shape, old.dtype) == (new.shape, new.dtype),
         f"a delta needs arrays alike, not {old.dtype}{old.shape} and {new.dtype}{new.shape}",
@@ -76,14 +84,12 @@ def encode_delta(old: np.ndarray, new: np.ndarray, *, codec: str = "xor") -> byt
     if np.count_nonzero(values) < _DENSE_ABOVE * values.size:
         changed = np.flatnonzero(values != 0)
         values, gaps = values[changed], _pack(np.diff(changed, prepend=0).astype(_gap_dtype(old.size)))
-    header = _HEADER.pack(
-        _MAGIC, _FORMAT, _CODECS.index(codec), len(values), array_hash(old), array_hash(new)
-    )
+    header = _HEADER.pack(_MAGIC, _FORMAT, CODECS.index(codec), len(values), array_hash(old), array_hash(new))
     body = header + gaps + _pack(values)
     return body + xxhash.xxh3_128_digest(body)
 
 
-def apply_delta(array: np.ndarray, delta: bytes) -> None:
+def apply_delta(array: np.ndarray, delta: bytes | memoryview) -> None:
     """Patches `array` in place. A wrong base or damaged bytes raise DeltaError and change nothing."""
     require(
         isinstance(array, np.ndarray) and array.flags.writeable, "apply_delta needs a writable NumPy array"
@@ -92,7 +98,7 @@ def apply_delta(array: np.ndarray, delta: bytes) -> None:
     if len(body) < _HEADER.size or body[:4] != _MAGIC or xxhash.xxh3_128_digest(body) != checksum:
         raise DeltaError("the delta is damaged, or is not a delta")
     _, version, codec, count, before, after = _HEADER.unpack_from(body)
-    if version != _FORMAT or codec >= len(_CODECS):
+    if version != _FORMAT or codec >= len(CODECS):
         raise DeltaError(f"the delta has format {version} and codec {codec}, which this swe17 cannot read")
     if array_hash(array) != before or count > array.size:
         raise DeltaError("the delta was made from other weights; was it applied twice, or out of order?")
