@@ -2,29 +2,44 @@
 
 import contextlib
 import os
+import stat
 import uuid
 from collections.abc import Iterator, Sequence
 from pathlib import Path
+from typing import BinaryIO
+
+from swe17_jax.errors import StoreError, TooLarge
+from swe17_jax.protocols import OBJECT_BYTES
+
+_ABSENT = (FileNotFoundError, NotADirectoryError, IsADirectoryError)
+_FOLDER_TRIES = 100
 
 
 class FolderStore:
-    """Implements `protocols.Store`. An object is written beside its place, then moved in whole."""
+    """Implements `protocols.Store`. An object is a file, written beside its place, then moved in whole."""
 
     def __init__(self, root: str | os.PathLike[str]) -> None:
         self._root = Path(root).expanduser().absolute()
 
-    def get(self, key: str) -> bytes | None:
-        try:
-            return (self._root / key).read_bytes()
-        except (FileNotFoundError, NotADirectoryError):
-            return None
+    def get(self, key: str, limit: int = OBJECT_BYTES) -> bytes | None:
+        with (
+            self._reporting("read", key),
+            contextlib.suppress(*_ABSENT),
+            open(self._root / key, "rb", opener=_open_at_once) as file,
+        ):
+            status = os.fstat(file.fileno())
+            if stat.S_ISREG(status.st_mode):
+                if status.st_size > limit:
+                    raise TooLarge(self.url(key), limit)
+                return file.read(status.st_size)
+        return None
 
     def put(self, key: str, data: bytes) -> None:
-        with self._draft(key, data) as draft:
+        with self._reporting("write", key), self._draft(key, data) as draft:
             os.replace(draft, self._root / key)
 
     def create(self, key: str, data: bytes) -> bool:
-        with self._draft(key, data) as draft:
+        with self._reporting("write", key), self._draft(key, data) as draft:
             try:
                 os.link(draft, self._root / key)  # unlike a rename, this fails if the key exists
             except FileExistsError:
@@ -32,37 +47,58 @@ class FolderStore:
         return True
 
     def list(self, prefix: str, start: str = "") -> Sequence[str]:
-        return sorted(self._walk(prefix.rstrip("/"), start))
+        with self._reporting("list", prefix):
+            return sorted(self._walk(f"{prefix.rstrip('/')}/".lstrip("/"), start))
 
     def delete(self, key: str) -> None:
-        (self._root / key).unlink(missing_ok=True)
+        with self._reporting("delete", key), contextlib.suppress(*_ABSENT):
+            (self._root / key).unlink()
+        with contextlib.suppress(OSError):  # at the first folder that holds anything, even a draft
+            for folder in Path(key).parents[:-1]:
+                (self._root / folder).rmdir()
 
     def url(self, key: str) -> str:
         return str(self._root / key)
 
     def _walk(self, folder: str, start: str) -> Iterator[str]:
-        with (
-            contextlib.suppress(FileNotFoundError, NotADirectoryError),
-            os.scandir(self._root / folder) as entries,
-        ):
+        with contextlib.suppress(*_ABSENT), os.scandir(self._root / folder) as entries:
             for entry in entries:
-                key = f"{folder}/{entry.name}"
+                key = folder + entry.name
                 if entry.name.startswith("."):
                     continue
-                if not entry.is_dir():
+                if entry.is_file():
                     yield from [key] if key >= start else []
-                elif f"{key}/" >= start[: len(key) + 1]:
-                    yield from self._walk(key, start)
+                elif entry.is_dir() and f"{key}/" >= start[: len(key) + 1]:
+                    yield from self._walk(f"{key}/", start)
+
+    @contextlib.contextmanager
+    def _reporting(self, verb: str, key: str) -> Iterator[None]:
+        try:
+            yield
+        except OSError as error:
+            raise StoreError(f"cannot {verb} {self.url(key)}: {error.strerror or error}") from error
 
     @contextlib.contextmanager
     def _draft(self, key: str, data: bytes) -> Iterator[Path]:
         draft = (self._root / key).with_name(f".{uuid.uuid4().hex}")
-        draft.parent.mkdir(parents=True, exist_ok=True)
         try:
-            with draft.open("wb") as file:
+            with _open_with_folders(draft) as file:
                 file.write(data)
                 file.flush()
                 os.fsync(file.fileno())  # or a power cut could leave the name without the bytes
             yield draft
         finally:
             draft.unlink(missing_ok=True)
+
+
+def _open_at_once(path: str, flags: int) -> int:
+    return os.open(path, flags | os.O_NONBLOCK)  # a FIFO would wait for a writer
+
+
+def _open_with_folders(path: Path) -> BinaryIO:
+    # Until the file is in them, a `delete` may remove the folders again.
+    for _ in range(_FOLDER_TRIES):
+        with contextlib.suppress(FileNotFoundError, FileExistsError):
+            path.parent.mkdir(parents=True, exist_ok=True)
+            return path.open("wb")
+    return path.open("wb")

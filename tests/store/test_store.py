@@ -2,15 +2,22 @@
 
 import concurrent.futures
 import os
+import random
 
 import pytest
 
+from swe17_jax.errors import StoreError, TooLarge
 from swe17_jax.store.folder import FolderStore
+from swe17_jax.store.gcs import GcsStore
 
 
-@pytest.fixture
-def store(tmp_path):
-    return FolderStore(tmp_path / "run")
+@pytest.fixture(params=["folder", "gcs"])
+def store(request, tmp_path):
+    if request.param == "folder":
+        return FolderStore(tmp_path / "run")
+    bucket = request.getfixturevalue("bucket")
+    bucket.proxy.page_size = 4
+    return GcsStore(f"{bucket.url}/run", retry_s=0)
 
 
 def test_put_replaces_and_delete_removes(store):
@@ -51,6 +58,59 @@ def test_a_reader_never_sees_part_of_an_object(store):
     assert store.get("k/key") == whole[-1]
 
 
+def test_list_covers_many_pages_and_the_root(store):
+    keys = [f"g/{i // 10}/{i:02d}" for i in range(30)]
+    for key in [*keys, "top"]:
+        store.put(key, b"")
+    assert store.list("g") == store.list("g/") == keys
+    assert store.list("g", keys[7]) == keys[7:]
+    assert store.list("") == [*keys, "top"]
+
+
+def test_a_folder_is_not_an_object(store):
+    store.put("a/b/c", b"x")
+    assert store.get("a/b") is None
+    assert store.get("a/b/c/d") is None
+    store.delete("a/b")
+    store.delete("a/b/c/d")
+    assert store.list("a") == ["a/b/c"]
+    assert store.list("a/b/c") == []
+
+
+def test_the_limit_is_exact(store):
+    store.put("a/key", bytes(100_000))
+    assert store.get("a/key", limit=100_000) == bytes(100_000)
+    with pytest.raises(TooLarge, match="run/a/key is larger than the limit of 99,999 bytes"):
+        store.get("a/key", limit=99_999)
+    store.put("a/key", b"")
+    assert store.get("a/key", limit=0) == b""
+
+
+def test_a_large_object(store):
+    data = random.Random(0).randbytes(9 << 20)  # GCS's client uploads differently above 8 MiB
+    assert store.create("key", data)
+    assert not store.create("key", data[::-1])
+    assert store.get("key") == data
+    store.put("key", data[1:])
+    assert store.get("key") == data[1:]
+
+
+def test_odd_keys_and_bytes(store):
+    names = ["a b", "a+b", "a%2Fb", "a?b=c&d", "a#1", "a:b", "a\\b", "é", "\uff5e", "😀", "*", '"', "~"]
+    objects = {f"k é+/{name}": b"\r\n\r\n--\n" + name.encode() + bytes(range(256)) + b"\r" for name in names}
+    keys = sorted(objects)
+    assert all(store.create(key, data) for key, data in objects.items())
+    for i, key in enumerate(keys):
+        assert store.list("k é+", key) == keys[i:]
+    for key in keys:
+        assert store.get(key) == objects[key]
+        store.delete(key)
+    assert store.list("k é+") == []
+
+
+# The rest is about folders alone.
+
+
 def test_a_failed_write_leaves_the_old_object_and_no_litter(tmp_path, monkeypatch):
     def full(_):
         raise OSError(28, "No space left on device")
@@ -58,7 +118,49 @@ def test_a_failed_write_leaves_the_old_object_and_no_litter(tmp_path, monkeypatc
     store = FolderStore(tmp_path)
     store.put("key", b"old")
     monkeypatch.setattr(os, "fsync", full)
-    with pytest.raises(OSError, match="No space"):
+    with pytest.raises(StoreError, match=f"cannot write {tmp_path}/key: No space"):
         store.put("key", b"new")
     assert store.get("key") == b"old"
     assert os.listdir(tmp_path) == ["key"]
+
+
+def test_a_file_in_place_of_the_root_is_named(tmp_path):
+    (tmp_path / "run").touch()
+    with pytest.raises(StoreError, match="run/key: Not a directory"):
+        FolderStore(tmp_path / "run").create("key", b"")
+
+
+@pytest.mark.parametrize(("method", "key"), [("get", "loop"), ("list", "loop"), ("delete", "loop/key")])
+def test_any_failure_is_a_store_error(tmp_path, method, key):
+    (tmp_path / "loop").symlink_to("loop")
+    with pytest.raises(StoreError, match=f"{key}: Too many levels"):
+        getattr(FolderStore(tmp_path), method)(key)
+
+
+def test_a_fifo_is_not_an_object(tmp_path):
+    os.mkfifo(tmp_path / "key")
+    assert FolderStore(tmp_path).get("key") is None
+    assert FolderStore(tmp_path).list("") == []
+
+
+def test_delete_removes_the_folders_that_it_empties(tmp_path):
+    store = FolderStore(tmp_path / "run")
+    store.put("a/b/c/1", b"")
+    store.put("a/2", b"")
+    store.delete("a/b/c/1")
+    assert os.listdir(tmp_path / "run/a") == ["2"]
+    store.delete("a/2")
+    assert os.listdir(tmp_path / "run") == []
+
+
+def test_a_write_survives_the_removal_of_its_folders(tmp_path, monkeypatch):
+    def churn(i):
+        for _ in range(300):
+            assert store.create(f"a/b/c/{i}", b"")
+            assert f"a/b/c/{i}" in store.list("a")
+            store.delete(f"a/b/c/{i}")
+
+    store = FolderStore(tmp_path)
+    monkeypatch.setattr(os, "fsync", lambda _: None)
+    with concurrent.futures.ThreadPoolExecutor(3) as pool:
+        list(pool.map(churn, range(3)))
