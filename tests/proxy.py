@@ -217,10 +217,13 @@ class _Connection(http.server.BaseHTTPRequestHandler):
         headers["Content-Length"] = size = len(reply.body)
         lines = [f"HTTP/1.1 {reply.status} {self.responses.get(reply.status, ['Error'])[0]}"]
         lines += [f"{name}: {value}" for name, value in headers.items()]
-        message = bytearray("\r\n".join([*lines, "", ""]).encode())
-        middle = len(message) + size // 2
-        message += reply.body
-        if fault == "corrupt":
-            message[middle] ^= 1
-        for start, end in self.proxy._down.blocks(middle if fault == "cut" else len(message)):
-            self.wfile.write(memoryview(message)[start:end])
+        head, body = "\r\n".join([*lines, "", ""]).encode(), memoryview(reply.body)
+        if fault == "cut":
+            body = body[: size // 2]
+        elif fault == "corrupt":
+            body = bytearray(body)
+            body[size // 2] ^= 1
+        # A small reply goes in one write, and a large one is not copied.
+        for part in [head + body] if size < 1 << 16 else [head, body]:
+            for start, end in self.proxy._down.blocks(len(part)):
+                self.wfile.write(part[start:end])
