@@ -7,6 +7,8 @@ from swe17_jax.errors import require
 
 T = TypeVar("T")
 
+_ACCEPTED: dict[type, Any] = {float: (int, float), bool: int}
+
 
 def option(default: T, help: str, *, choices: tuple[str, ...] = ()) -> T:
     """A field with the text that `--help` shows for it."""
@@ -42,6 +44,11 @@ def override(config: T, values: dict[str, Any]) -> T:
         if rest:
             nested.setdefault(head, {})[rest] = value
             continue
+        kind: Any = fields[head].type
+        require(
+            isinstance(value, _ACCEPTED.get(kind, kind)),
+            f"{name} is {value!r:.80}, not of type {kind.__name__}",
+        )
         choices = fields[head].metadata.get("choices")
         require(not choices or value in choices, f"{name} is {value!r}, not one of {choices}")
         changes[head] = value

@@ -1,5 +1,6 @@
 """Progress on stderr, so that stdout holds only results."""
 
+import functools
 import sys
 from typing import Any
 
@@ -9,6 +10,9 @@ from tqdm import tqdm
 def say(message: str) -> None:
     """Prints a line without tearing the bars."""
     tqdm.write(message, file=sys.stderr)
+
+
+say_once = functools.lru_cache(maxsize=256)(say)  # for what a polling loop would repeat
 
 
 def bar(description: str, total: int, **options: Any) -> tqdm:

@@ -6,7 +6,7 @@ from typing import Protocol
 
 import numpy as np
 
-from swe17_jax.records import Request, Samples
+from swe17_jax.records import Change, Request, Samples
 
 OBJECT_BYTES = 64 << 20  # the most that a reader accepts, unless it names another limit
 
@@ -14,11 +14,11 @@ OBJECT_BYTES = 64 << 20  # the most that a reader accepts, unless it names anoth
 class Store(Protocol):
     """Whole objects under slash-separated keys. A reader never sees part of one.
 
-    Any number of threads may call it at once. Its methods raise StoreError if it cannot be reached or is full.
+    Any number of threads may call it at once. Its methods raise StoreError if it is full or out of reach.
     """
 
     def get(self, key: str, limit: int = OBJECT_BYTES) -> bytes | None:
-        """The object, or None if there is none. One of over `limit` bytes raises TooLarge, and is not held."""
+        """The object, or None if there is none. One over `limit` bytes raises TooLarge, and is not held."""
 
     def put(self, key: str, data: bytes) -> None:
         """Writes or replaces."""
@@ -70,8 +70,13 @@ class Engine(Protocol):
     async def generate(self, request: Request) -> Samples:
         """Samples up to and including a stop id, or `max_tokens`."""
 
-    async def update(self, weights: Mapping[str, np.ndarray], version: int) -> float:
-        """Swaps the weights between decode steps; requests in flight go on. Returns the seconds paused."""
+    async def update(
+        self, weights: Mapping[str, np.ndarray], version: int, changes: Sequence[Change] | None = None
+    ) -> float:
+        """Swaps the weights between decode steps; requests in flight go on. Returns the seconds paused.
+
+        `changes`, if given, lists every place where they differ from those of the last update.
+        """
 
     def pause(self, paused: bool) -> None:
         """Holds or releases all requests, those in flight included."""

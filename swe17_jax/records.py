@@ -34,6 +34,15 @@ class Grade:
     reason: str  # "passed", or a word for the first failure
 
 
+@dataclasses.dataclass(frozen=True, eq=False)
+class Change:
+    """Where a delta changed one chunk of a parameter. A chunk is whole rows of some axis."""
+
+    name: str
+    origin: tuple[int, ...]  # the index of the chunk's first element
+    offsets: np.ndarray | None  # int32, counted from there in row-major order; None if there are many
+
+
 @dataclasses.dataclass(frozen=True)
 class Request:
     """Tokens for an engine to continue."""
@@ -94,6 +103,7 @@ class Group:
 
     task_id: str
     episodes: tuple[Episode, ...]
+    pause_s: float = 0.0  # how long its host's latest update had held up decoding
 
     @property
     def scored(self) -> list[Episode]:

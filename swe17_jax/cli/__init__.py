@@ -10,16 +10,19 @@ from swe17_jax.errors import Error, require
 
 COMMANDS = {
     "run": "Train with RL: the trainer and rollouts on this machine. Resumes if the run exists.",
+    "train": "The trainer alone, for rollout hosts to join. Resumes if the run exists.",
+    "rollout": "One rollout host. Waits for the run, and leaves when it is done.",
     "sft": "Fine-tune on demonstrations, as a warm start.",
     "eval": "Measure pass@k, with a confidence interval.",
     "export": "Write a run's weights as a Hugging Face folder.",
     "status": "Say where a run stands.",
     "report": "Print a run's metrics.",
+    "replay": "Recompute a run from its ledger, and compare the result with what was published.",
 }
 _USAGE = "\n".join(
     [
         "usage: swe17 COMMAND [--flag=value ...]\n",
-        *(f"  {name:8}{text}" for name, text in COMMANDS.items()),
+        *(f"  {name:9}{text}" for name, text in COMMANDS.items()),
         "\n`swe17 COMMAND --help` lists a command's flags.",
     ]
 )
@@ -50,6 +53,6 @@ def main() -> NoReturn:
     try:
         sys.exit(dispatch(sys.argv[1:]))
     except KeyboardInterrupt:
-        resumes = " The same command resumes the run." if sys.argv[1:2] == ["run"] else ""
+        resumes = " The same command resumes the run." if sys.argv[1:2] in (["run"], ["train"]) else ""
         print(f"\nswe17: interrupted.{resumes}", file=sys.stderr, flush=True)
         os._exit(130)  # after a second interrupt, threads are still at work; every write is atomic

@@ -4,7 +4,7 @@ import json
 from swe17_jax.cli.flags import parse
 from swe17_jax.options import option
 from swe17_jax.report.metrics import read_metrics
-from swe17_jax.run.stores import open_store
+from swe17_jax.run.stores import RUN_DIR_HELP, open_store
 from swe17_jax.store.results import read_run
 
 _COLUMNS = (
@@ -20,7 +20,7 @@ _COLUMNS = (
 
 @dataclasses.dataclass(frozen=True)
 class ReportConfig:
-    run_dir: str = option("", "The run's folder.")
+    run_dir: str = option("", RUN_DIR_HELP)
     json: bool = option(
         False, "Print every metric as JSON Lines, a row a step, instead of a table of the main ones."
     )

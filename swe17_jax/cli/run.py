@@ -1,7 +1,8 @@
+from collections.abc import Callable
 from typing import Any
 
 from swe17_jax.cli.flags import parse
-from swe17_jax.report.metrics import describe_evaluation
+from swe17_jax.report.metrics import Row, describe_evaluation
 from swe17_jax.run.config import RunConfig, preset
 from swe17_jax.run.local import run
 from swe17_jax.run.stored import stored_config
@@ -19,7 +20,7 @@ def _defaults(given: dict[str, Any]) -> RunConfig:
     return preset(given.get("preset", "default"))
 
 
-def main(title: str, argv: list[str]) -> None:
-    for row in run(parse(title, argv, RunConfig(), _defaults)):
+def main(title: str, argv: list[str], command: Callable[[RunConfig], list[Row]] = run) -> None:
+    for row in command(parse(title, argv, RunConfig(), _defaults)):
         if "eval/errors" in row:
             print(describe_evaluation(row))

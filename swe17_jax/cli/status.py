@@ -4,12 +4,12 @@ import json
 from swe17_jax.cli.flags import parse
 from swe17_jax.options import option
 from swe17_jax.report.status import read_status
-from swe17_jax.run.stores import open_store
+from swe17_jax.run.stores import RUN_DIR_HELP, open_store
 
 
 @dataclasses.dataclass(frozen=True)
 class StatusConfig:
-    run_dir: str = option("", "The run's folder.")
+    run_dir: str = option("", RUN_DIR_HELP)
     json: bool = option(False, "Print one JSON object.")
 
 
@@ -26,4 +26,6 @@ def main(title: str, argv: list[str]) -> None:
     if status["trainer"]:
         print("trainer: {activity} (heard {heard_s_ago:.0f} s ago)".format(**status["trainer"]))
     for host in status["hosts"]:
-        print("host {name}: version {version}, digest {digest}".format(**host))
+        held = "version {version}, {lag} behind, digest {digest}" if host["digest"] else "no weights yet"
+        rest = "{tokens_per_s:.0f} tokens/s; {activity} (heard {heard_s_ago:.0f} s ago)"
+        print(f"host {{name}}: {held}; {rest}".format(**host))

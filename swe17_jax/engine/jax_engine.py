@@ -3,7 +3,7 @@
 import asyncio
 import dataclasses
 import time
-from collections.abc import Mapping
+from collections.abc import Mapping, Sequence
 
 import numpy as np
 from jax.sharding import Mesh
@@ -15,7 +15,7 @@ from swe17_jax.errors import Error, require
 from swe17_jax.model.config import ModelConfig
 from swe17_jax.options import option
 from swe17_jax.recipe.sampling import Draw, SamplingConfig
-from swe17_jax.records import Request, Samples
+from swe17_jax.records import Change, Request, Samples
 
 
 @dataclasses.dataclass(frozen=True)
@@ -72,10 +72,13 @@ class JaxEngine:
             self._pump = asyncio.create_task(self._run())
         return await result
 
-    async def update(self, weights: Mapping[str, np.ndarray], version: int) -> float:
+    async def update(
+        self, weights: Mapping[str, np.ndarray], version: int, changes: Sequence[Change] | None = None
+    ) -> float:
+        apply = await asyncio.to_thread(self._decoder.weights.stage, weights, changes)
         async with self._device:
             start = time.monotonic()
-            await asyncio.to_thread(self._decoder.load, weights)
+            await asyncio.to_thread(apply)
             self._version = version
             self._scheduler.forget_prompts()
             return time.monotonic() - start

@@ -1,20 +1,19 @@
 """The engine's device state and its jitted steps. Every shape is static."""
 
 import functools
-from collections.abc import Mapping, Sequence
+from collections.abc import Sequence
 from typing import cast
 
 import jax
 import jax.numpy as jnp
 import numpy as np
-from flax.traverse_util import flatten_dict, unflatten_dict
 from jax.sharding import Mesh
 from jax.typing import DTypeLike
 
-from swe17_jax.errors import require
+from swe17_jax.engine.weights import DeviceWeights
 from swe17_jax.model.cache import Cache
 from swe17_jax.model.config import ModelConfig
-from swe17_jax.model.transformer import Params, Transformer, param_shapes, param_shardings, to_logits
+from swe17_jax.model.transformer import Params, Transformer, to_logits
 from swe17_jax.recipe.sampling import Draw, SamplingConfig, draw
 
 # A prompt is prefilled in chunks of these widths, so that few programs are compiled and little is padding.
@@ -75,11 +74,6 @@ def _decode(
 _copy_slot = jax.jit(Cache.copy_slot, donate_argnums=0)
 
 
-@functools.partial(jax.jit, donate_argnums=0, keep_unused=True)
-def _overwrite(old: jax.Array, new: jax.Array) -> jax.Array:
-    return new.astype(old.dtype)
-
-
 class Decoder:
     """Weights and a KV cache on a mesh. Only one method may run at a time.
 
@@ -95,10 +89,8 @@ class Decoder:
         dtype: DTypeLike,
         mesh: Mesh,
     ) -> None:
-        self._model, self._sampling, self._dtype, self._mesh = model, sampling, dtype, mesh
-        self._shardings = flatten_dict(param_shardings(model, mesh), sep="/")
-        self._weights: dict[str, jax.Array] = {}
-        self._shapes = {name: x.shape for name, x in flatten_dict(param_shapes(model), sep="/").items()}
+        self._model, self._sampling, self._mesh = model, sampling, mesh
+        self.weights = DeviceWeights(model, dtype, mesh)
         self._empty_cache = functools.partial(Cache.empty, model, slots, length, dtype, mesh)
         self._cache = self._empty_cache()
 
@@ -107,18 +99,6 @@ class Decoder:
         for array in self._cache:
             array.delete()
         self._cache = self._empty_cache()
-
-    def load(self, weights: Mapping[str, np.ndarray]) -> None:
-        """Overwrites one parameter at a time, so the device never holds two copies of the model."""
-        for name, shape in self._shapes.items():
-            require(
-                name in weights and weights[name].shape == shape, f"the weights lack {name} of shape {shape}"
-            )
-        for name, place in self._shardings.items():
-            if name not in self._weights:
-                self._weights[name] = jnp.zeros(weights[name].shape, self._dtype, device=place)
-            new = jax.device_put(weights[name], place)
-            self._weights[name] = _overwrite(self._weights[name], new).block_until_ready()
 
     def prefill(self, slot: int, tokens: Sequence[int]) -> None:
         for start in range(0, len(tokens), _PREFILL_WIDTHS[-1]):
@@ -129,7 +109,7 @@ class Decoder:
             )
             with jax.set_mesh(self._mesh):
                 self._cache = _prefill(
-                    self._model, self._params, self._cache, np.pad(chunk, padding), positions, slot
+                    self._model, self.weights.params, self._cache, np.pad(chunk, padding), positions, slot
                 )
             jax.block_until_ready(self._cache)
 
@@ -141,10 +121,13 @@ class Decoder:
         seeds_B2 = seeds_B.astype("<u8").view("<u4").reshape(-1, 2)
         with jax.set_mesh(self._mesh):
             self._cache, draws = _decode(
-                self._model, self._sampling, steps, self._params, self._cache, tokens_B, positions_B, seeds_B2
+                self._model,
+                self._sampling,
+                steps,
+                self.weights.params,
+                self._cache,
+                tokens_B,
+                positions_B,
+                seeds_B2,
             )
         return jax.device_get(draws)
-
-    @property
-    def _params(self) -> Params:
-        return unflatten_dict(self._weights, sep="/")

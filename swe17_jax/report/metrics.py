@@ -1,12 +1,16 @@
 """A run's metrics, a row a step: the trainer's values merged with the hosts' evaluations."""
 
-from typing import Any
+from collections.abc import Iterable, Iterator
+from typing import Any, TypeVar
 
+from swe17_jax.parallel import in_threads
 from swe17_jax.protocols import Store
 from swe17_jax.report.scores import paired_gain, summarise
 from swe17_jax.store import documents, layout
 from swe17_jax.store.results import Evaluation, StepMetrics
+from swe17_jax.sync.history import pinned
 
+T = TypeVar("T")
 Row = dict[str, Any]
 
 
@@ -17,7 +21,9 @@ class MetricsReader:
         self._store = store
         self._rows: dict[int, Row] = {}
         self._first: Evaluation | None = None
-        self._evaluated: set[str] = set()
+        self._unpaired: list[Evaluation] = []
+        self._evaluated: set[int] = set()
+        self._owed = 0  # no earlier version can still be evaluated
         self.step = 0
 
     @property
@@ -26,22 +32,38 @@ class MetricsReader:
 
     def refresh(self) -> list[Row]:
         """Returns what is new. An evaluation comes as a row of its own, some time after its step."""
-        news: list[Row] = []
-        while found := documents.read(self._store, layout.metrics(self.step + 1), StepMetrics):
-            self.step += 1
-            news.append({"step": self.step, **found.values})
-        for key in self._store.list(layout.EVALS):
-            if key not in self._evaluated and (evaluation := documents.read(self._store, key, Evaluation)):
-                self._evaluated.add(key)
-                if evaluation.step == 0:
-                    self._first = evaluation
-                values = summarise(evaluation)
-                if self._first and evaluation.step > 0:
-                    values |= paired_gain(self._first, evaluation)
-                news.append({"step": evaluation.step, **{f"eval/{name}": x for name, x in values.items()}})
+        last = documents.count(
+            lambda index: self._store.get(layout.metrics(index + 1)) is not None, self.step
+        )
+        keys = map(layout.metrics, range(self.step + 1, last + 1))
+        news: list[Row] = [{"step": found.step, **found.values} for found in self._read(keys, StepMetrics)]
+        self.step = last
+
+        fresh = list(self._new_evaluations())
+        if first := next((evaluation for evaluation in reversed(fresh) if evaluation.step == 0), None):
+            # Another host may have finished a later version sooner.
+            self._first, fresh, self._unpaired = first, self._unpaired + fresh, []
+        for evaluation in fresh:
+            values = summarise(evaluation)
+            if self._first is None:
+                self._unpaired.append(evaluation)
+            elif evaluation.step > 0:
+                values |= paired_gain(self._first, evaluation)
+            news.append({"step": evaluation.step, **{f"eval/{name}": x for name, x in values.items()}})
         for row in news:
             self._rows.setdefault(row["step"], {}).update(row)
         return news
+
+    def _new_evaluations(self) -> Iterator[Evaluation]:
+        pins = pinned(self._store)  # first: a pin goes only after its evaluation is written
+        listed = map(layout.number_of, self._store.list(layout.EVALS, layout.evaluation(self._owed)))
+        versions = sorted({version for version in listed if version is not None} - self._evaluated)
+        self._evaluated.update(versions)
+        self._owed = min([*pins, max(self._evaluated, default=0)])
+        return self._read(map(layout.evaluation, versions), Evaluation)
+
+    def _read(self, keys: Iterable[str], kind: type[T]) -> Iterator[T]:
+        return filter(None, in_threads(lambda key: documents.read_or_skip(self._store, key, kind), keys))
 
 
 def read_metrics(store: Store) -> list[Row]:

@@ -5,32 +5,38 @@ from typing import Any
 
 from swe17_jax.protocols import Store
 from swe17_jax.store import documents, layout
-from swe17_jax.store.heartbeat import TrainerStatus, read_hosts
+from swe17_jax.store.heartbeat import FINISHED, STOPPED, HostStatus, TrainerStatus, read_hosts
 from swe17_jax.store.results import read_run
-from swe17_jax.sync.manifest import History, Manifest
+from swe17_jax.sync.config import SyncConfig
+from swe17_jax.sync.history import History, is_done
 
-
-def is_done(store: Store, steps: int, manifests: list[Manifest]) -> bool:
-    """The last step is published, recorded and evaluated."""
-    if not manifests or manifests[-1].step < steps:
-        return False
-    keys = [layout.evaluation(manifests[-1].version), *([layout.metrics(steps)] if steps else [])]
-    return all(store.get(key) is not None for key in keys)
+_OF_A_HOST = ("name", "version", "digest", "tokens_per_s", "fetch_s", "pause_s", "activity")
 
 
 def read_status(store: Store) -> dict[str, Any]:
-    steps = read_run(store).config["steps"]
-    trainer = documents.read(store, layout.TRAINER_STATUS, TrainerStatus)
-    hosts = read_hosts(store, trainer.epoch) if trainer else []
-    manifests = History(store).refresh()  # read last, so that no host is ahead of it
-    latest = manifests[-1] if manifests else None
+    config = read_run(store).config
+    steps, silence_s = config["steps"], config.get("sync.silence_s", SyncConfig.silence_s)
+    trainer = documents.read_or_skip(store, layout.TRAINER_STATUS, TrainerStatus)
+    hosts = read_hosts(store, trainer.time - silence_s if trainer else 0.0)
+    latest = History(store).refresh()  # read last, so that no host is ahead of it
+
+    def has_left(host: HostStatus) -> bool:  # those that saw the run to its end stay on the list
+        return host.activity == STOPPED or (host.activity == FINISHED and host.step != steps)
+
+    def describe(host: HostStatus) -> dict[str, Any]:
+        lag = None if latest is None or host.version is None else latest.version - host.version
+        return {name: getattr(host, name) for name in _OF_A_HOST} | {"lag": lag} | _heard(host.time)
+
     return {
         "step": max(trainer.step if trainer else 0, latest.step if latest else 0),
         "steps": steps,
         "version": latest.version if latest else None,
         "digest": latest.digest if latest else None,
-        "done": is_done(store, steps, manifests),
-        "trainer": trainer
-        and {"activity": trainer.activity, "heard_s_ago": round(time.time() - trainer.time, 1)},
-        "hosts": [{"name": host.name, "version": host.version, "digest": host.digest} for host in hosts],
+        "done": is_done(store, steps, latest),
+        "trainer": trainer and {"activity": trainer.activity} | _heard(trainer.time),
+        "hosts": [describe(host) for host in hosts if not has_left(host)],
     }
+
+
+def _heard(when: float) -> dict[str, float]:
+    return {"heard_s_ago": round(time.time() - when, 1)}

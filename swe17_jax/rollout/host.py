@@ -1,6 +1,8 @@
 """A rollout host: follows the published weights, plays groups, and evaluates pinned versions."""
 
 import asyncio
+import collections
+import concurrent.futures
 import dataclasses
 import itertools
 import secrets
@@ -9,9 +11,14 @@ import time
 from collections.abc import Sequence
 
 from swe17_jax.agent.episode import Agent
+from swe17_jax.errors import require
+from swe17_jax.parallel import REQUESTS
 from swe17_jax.progress import say
 from swe17_jax.protocols import Engine, Store
-from swe17_jax.records import Group, Task
+from swe17_jax.records import Task
+from swe17_jax.rollout.claims import Claims
+from swe17_jax.rollout.follower import Follower
+from swe17_jax.rollout.listener import Listener
 from swe17_jax.rollout.play import (
     RolloutConfig,
     derive_seed,
@@ -22,16 +29,18 @@ from swe17_jax.rollout.play import (
 )
 from swe17_jax.store import documents, layout
 from swe17_jax.store.groups import encode_group
-from swe17_jax.store.heartbeat import FINISHED, SILENCE_S, HostStatus, TrainerStatus, heartbeat
-from swe17_jax.sync.manifest import Manifest, SyncConfig
-from swe17_jax.sync.subscriber import Subscriber
+from swe17_jax.store.heartbeat import FINISHED, STOPPED, HostStatus, heartbeat
+from swe17_jax.sync.cache import Cache
+from swe17_jax.sync.config import SyncConfig
+from swe17_jax.sync.history import Manifest, is_done, unpin
+
+_RATE_WINDOW_S = 60
 
 
 @dataclasses.dataclass(frozen=True)
 class Assignment:
     """The part of a run's config that a host needs."""
 
-    steps: int
     seed: int
     lockstep: bool
     slots: int
@@ -42,143 +51,159 @@ class Assignment:
 
 
 class Host:
-    def __init__(self, store: Store, assignment: Assignment, engine: Engine, agent: Agent) -> None:
+    """Listening, following and playing are separate tasks, so that a slow download holds up no episode."""
+
+    def __init__(
+        self, store: Store, assignment: Assignment, engine: Engine, agent: Agent, cache: Cache | None = None
+    ) -> None:
         self._store, self._job, self._engine, self._agent = store, assignment, engine, agent
-        self._status = HostStatus(secrets.token_hex(6), epoch=-1, version=None, digest=None, pause_s=0.0)
-        self._name = layout.LOCKSTEP_HOST if assignment.lockstep else self._status.name
-        self._subscriber = Subscriber(store)
-        self._settled = 0  # every version before this one is evaluated, or need not be
+        self.name = secrets.token_hex(6)
+        self._player = layout.LOCKSTEP_HOST if assignment.lockstep else self.name
+        self._listener = Listener(store, assignment.sync.silence_s)
+        self._follower = Follower(store, engine, self.name, cache)
+        self._claims = Claims(store, self.name, assignment.sync)
+        self._uploads = concurrent.futures.ThreadPoolExecutor(REQUESTS)  # its own, so the engine never queues
         self._numbers = itertools.count()
-        self._playing: set[asyncio.Task[None]] = set()
-        self._trainer: TrainerStatus | None = None
-        self._heard_at = time.monotonic()
-        self._silent = False
-        self._last_wave: list[int] | None = None
+        self._may_start = asyncio.Event()
+        self._evaluating: Manifest | None = None
+        self._ended = ""
+        self._started = time.monotonic()
+        self._played: collections.deque[tuple[float, int]] = collections.deque()  # when, and how many tokens
+
+    def status(self) -> HostStatus:
+        follower, trainer, held, now = (
+            self._follower,
+            self._listener.trainer,
+            self._follower.held,
+            time.monotonic(),
+        )
+        tokens = sum(count for when, count in self._played.copy() if when > now - _RATE_WINDOW_S)
+        return HostStatus(
+            name=self.name,
+            activity=self._ended or self._activity(),
+            version=held.version if held else None,
+            step=held.step if held else None,
+            digest=held.digest if held else None,
+            fetch_s=round(follower.fetch_s, 3),
+            pause_s=round(follower.pause_s, 3),
+            tokens_per_s=round(tokens / min(now - self._started + 1e-3, _RATE_WINDOW_S), 1),
+            heard=trainer.time if trainer else 0.0,
+        )
 
     async def serve(self, stop: threading.Event) -> None:
-        """Until the last step is evaluated, or `stop` is set. Groups in flight are then abandoned."""
-        poll_s = self._job.sync.poll_s
-        with heartbeat(
-            self._store, layout.host_status(self._status.name), lambda: self._status, poll_s
-        ) as beats:
-            work = asyncio.create_task(self._work())
+        """Until the run is done, or `stop` is set. Groups in flight are then abandoned."""
+        job, sync, key = self._job, self._job.sync, layout.host_status(self.name)
+        await asyncio.to_thread(self._listener.listen)
+        with heartbeat(self._store, key, self.status, sync.beat_s, sync.beat_s) as beats, self._uploads:
+            players = 0 if job.lockstep else groups_in_flight(job.slots, job.rollout.group_size)
+            work = [self._follow(), self._listen(), *(self._play_on() for _ in range(players))]
+            tasks = [asyncio.create_task(each) for each in work]
             try:
-                while not (work.done() or stop.is_set()):
+                while not (self._ended or stop.is_set()):
                     beats.check()
-                    await asyncio.wait([work], timeout=poll_s)
-                if work.done():
-                    work.result()
+                    done, _ = await asyncio.wait(tasks, timeout=0.1, return_when=asyncio.FIRST_COMPLETED)
+                    for task in done:
+                        task.result()
             finally:
-                for task in (work, *self._playing):
+                self._ended = self._ended or STOPPED
+                for task in tasks:
                     task.cancel()
-                await asyncio.gather(work, *self._playing, return_exceptions=True)
+                await asyncio.gather(*tasks, return_exceptions=True)
 
-    async def _work(self) -> None:
-        while True:
-            manifests, pinned = await asyncio.to_thread(self._look)
-            trainer = self._trainer
-            wave = trainer.wave if trainer and trainer.wave != self._last_wave else None
-            finished = bool(manifests) and manifests[-1].step >= self._job.steps
-            if pinned and (finished or not self._job.lockstep or (wave and pinned.version <= wave[0])):
-                await self._evaluate(pinned)
-                continue
-            if finished:
-                self._engine.pause(True)
-                await self._move_to(manifests[-1])
-                # A trainer that is still redoing steps may yet replace the last version.
-                if trainer and trainer.activity == FINISHED and trainer.step == self._job.steps:
-                    return
-            elif wave:
-                await self._play_wave(manifests[wave[0]], range(wave[1], wave[1] + wave[2]))
-                self._last_wave = wave
-                continue
-            elif manifests and not self._job.lockstep:
-                await self._move_to(manifests[-1])
-                self._top_up()
-            await self._rest()
+    def _activity(self) -> str:
+        if self._follower.stuck:
+            return f"waiting for a snapshot: {self._follower.stuck}"
+        if evaluating := self._evaluating:
+            return f"evaluating step {evaluating.step}"
+        if self._follower.held is None:
+            return "waiting for weights"
+        return self._listener.reason_to_pause or "playing"
 
-    def _look(self) -> tuple[list[Manifest], Manifest | None]:
-        """Reads the store. Returns the versions, and the earliest that is still to be evaluated."""
-        trainer = documents.read(self._store, layout.TRAINER_STATUS, TrainerStatus)
-        if trainer and trainer != self._trainer:
-            # Timed by our own clock, which need not agree with the trainer's.
-            self._trainer, self._heard_at = trainer, time.monotonic()
-            self._status = dataclasses.replace(self._status, epoch=trainer.epoch)
-        manifests = self._subscriber.history.refresh()
-        for manifest in manifests[self._settled :]:
-            if (
-                self._is_pinned(manifest.step)
-                and self._store.get(layout.evaluation(manifest.version)) is None
-            ):
-                return manifests, manifest
-            self._settled += 1
-        return manifests, None
-
-    def _is_pinned(self, step: int) -> bool:
-        every = self._job.rollout.eval_every
-        return step in (0, self._job.steps) or (every > 0 and step % every < self._job.sync.publish_every)
-
-    async def _move_to(self, manifest: Manifest) -> None:
-        if manifest.version != self._status.version:
-            await asyncio.to_thread(self._subscriber.advance, manifest.version)  # the engine keeps generating
-            pause_s = await self._engine.update(self._subscriber.weights, manifest.version)
-            self._status = dataclasses.replace(
-                self._status,
-                version=manifest.version,
-                digest=manifest.digest,
-                pause_s=0.0 if self._status.version is None else pause_s,  # the first load holds nothing up
-            )
-
-    async def _evaluate(self, manifest: Manifest) -> None:
-        job = self._job
-        await self._move_to(manifest)
-        self._engine.pause(False)
-        result = await evaluate(
-            self._agent,
-            job.eval_tasks,
-            samples=job.rollout.eval_samples,
-            seed=job.seed,
-            slots=job.slots,
-            version=manifest.version,
-            step=manifest.step,
-        )
-        await asyncio.to_thread(
-            self._store.create, layout.evaluation(manifest.version), documents.encode(result)
-        )
-
-    def _top_up(self) -> None:
-        was_silent, self._silent = self._silent, time.monotonic() - self._heard_at > SILENCE_S
-        if self._silent and not was_silent:
-            say(f"No word from the trainer for {SILENCE_S:.0f} s; waiting for it")
+    def _regulate(self) -> None:
+        busy = self._evaluating is not None or self._job.lockstep
+        paused = bool(self._listener.reason_to_pause) and not busy
         # Episodes in flight are held too: running them out would decode a batch of mostly empty slots.
-        paused = self._silent or self._trainer is None or self._trainer.backlog_full
         self._engine.pause(paused)
-        while not paused and len(self._playing) < groups_in_flight(
-            self._job.slots, self._job.rollout.group_size
-        ):
-            self._playing.add(asyncio.create_task(self._play(next(self._numbers))))
+        (self._may_start.clear if paused or busy or not self._follower.held else self._may_start.set)()
 
-    async def _rest(self) -> None:
-        if not self._playing:
+    async def _listen(self) -> None:
+        while True:
+            self._regulate()
             await asyncio.sleep(self._job.sync.poll_s)
-            return
-        done, _ = await asyncio.wait(
-            self._playing, timeout=self._job.sync.poll_s, return_when=asyncio.FIRST_COMPLETED
-        )
-        for task in done:
-            self._playing.remove(task)
-            task.result()
+            await asyncio.to_thread(self._listener.listen)
 
-    async def _play_wave(self, manifest: Manifest, numbers: range) -> None:
+    async def _follow(self) -> None:
+        listener, follower, last_wave = self._listener, self._follower, None
+        while True:
+            trainer = listener.trainer  # read first, so that its wave's version is in the history
+            wave = trainer.wave if trainer and trainer.wave != last_wave else None
+            if latest := await asyncio.to_thread(follower.history.refresh):
+                at_end = latest.step >= listener.steps
+                newest = latest.version if at_end or not self._job.lockstep else wave[0] if wave else -1
+                version = await asyncio.to_thread(self._claims.take, newest, trainer.epoch if trainer else -1)
+                if version is not None:
+                    if await self._evaluate(version, latest):
+                        continue
+                elif wave:
+                    last_wave = wave if await self._play_wave(*wave, latest) else last_wave
+                elif at_end or not self._job.lockstep:
+                    await follower.move_to(latest.version)
+                    self._regulate()
+                # A trainer that is still redoing steps may yet replace the last version.
+                settled = at_end and (listener.is_gone or (trainer and trainer.step >= listener.steps))
+                if settled and await asyncio.to_thread(is_done, self._store, listener.steps, latest):
+                    self._ended = FINISHED
+                    return
+            await asyncio.sleep(self._job.sync.poll_s)
+
+    async def _evaluate(self, version: int, latest: Manifest) -> bool:
+        """False if it must wait for a snapshot first."""
+        job = self._job
+        if await self._follower.move_to(version):
+            manifest = self._evaluating = self._follower.history[version]
+            self._regulate()
+            result = await evaluate(
+                self._agent,
+                job.eval_tasks,
+                samples=job.rollout.eval_samples,
+                seed=job.seed,
+                slots=job.slots,
+                version=version,
+                step=manifest.step,
+            )
+            self._evaluating = None
+            await asyncio.to_thread(self._store.create, layout.evaluation(version), documents.encode(result))
+        elif version == latest.version:
+            return False
+        else:
+            say(f"Version {version} will not be evaluated: its weights are lost")
+        await asyncio.to_thread(unpin, self._store, version)
+        return True
+
+    async def _play_wave(self, version: int, first: int, count: int, latest: Manifest) -> bool:
         """After a stop, a wave is played again whole, so that every episode gets the slot that it had."""
-        await self._move_to(manifest)
-        await asyncio.gather(*map(self._play, numbers))
+        if not await self._follower.move_to(version):
+            require(
+                version == latest.version, f"the weights of version {version}, which lockstep needs, are lost"
+            )
+            return False
+        await asyncio.gather(*map(self._play, range(first, first + count)))
+        return True
+
+    async def _play_on(self) -> None:
+        while True:
+            await self._may_start.wait()
+            await self._play(next(self._numbers))
 
     async def _play(self, number: int) -> None:
-        job, seed = self._job, derive_seed(self._job.seed, self._name)
+        job, seed = self._job, derive_seed(self._job.seed, self._player)
         task = nth_task(job.tasks, seed, number)
-        group: Group = await play_group(
+        group = await play_group(
             self._agent, task, job.rollout.group_size, derive_seed(seed, "group", number)
         )
-        key = layout.group(int(group.versions.max()), self._name, number)
-        await asyncio.to_thread(self._store.create, key, encode_group(group))
+        self._played.append((time.monotonic(), sum(episode.length for episode in group.episodes)))
+        while self._played[0][0] < time.monotonic() - _RATE_WINDOW_S:
+            self._played.popleft()
+        key = layout.group(int(group.versions.max()), self._player, number)
+        data = encode_group(dataclasses.replace(group, pause_s=self._follower.pause_s))
+        await asyncio.wrap_future(self._uploads.submit(self._store.create, key, data))

@@ -12,9 +12,9 @@ from swe17_jax.recipe.objective import LossConfig
 from swe17_jax.recipe.sampling import SamplingConfig
 from swe17_jax.rollout.play import RolloutConfig
 from swe17_jax.sandbox import SandboxConfig
-from swe17_jax.sync.manifest import SyncConfig
+from swe17_jax.sync.config import SyncConfig
 from swe17_jax.train.learner import OptimizerConfig
-from swe17_jax.train.loop import TrainConfig
+from swe17_jax.train.plan import TrainConfig
 
 PRESETS: dict[str, dict[str, Any]] = {
     "default": {},
@@ -22,7 +22,6 @@ PRESETS: dict[str, dict[str, Any]] = {
         "model": "",
         "steps": 30,
         "optimizer.learning_rate": 1e-3,
-        "sync.poll_s": 0.02,
     },
 }
 
@@ -44,7 +43,9 @@ class RunConfig:
     preset: str = option(
         "default", "Sets the other defaults, and the built-in tasks.", choices=tuple(PRESETS)
     )
-    run_dir: str = option("runs/default", "The run's folder. If it holds a run, that is resumed.")
+    run_dir: str = option(
+        "runs/default", "A folder or gs://bucket/prefix. If it holds a run, that is resumed."
+    )
     model: str = option(
         "HuggingFaceTB/SmolLM2-135M-Instruct",
         "A hub id or a folder. Empty in the tiny preset, which makes its own.",

@@ -31,7 +31,7 @@ from swe17_jax.tokenizer import Tokenizer
 @dataclasses.dataclass(frozen=True)
 class EvalConfig:
     model: str = option("", "A hub id or a folder. Give this or --run_dir.")
-    run_dir: str = option("", "A run's folder. Its sampling settings become the defaults.")
+    run_dir: str = option("", "A run's folder or gs:// address. Its sampling settings become the defaults.")
     version: int = option(LATEST, "With --run_dir, the published version. -1 is the latest.")
     tasks: str = option("", "A task file. Empty: the run's held-out tasks, or the built-in ones.")
     samples: int = option(4, "Episodes of each task.")

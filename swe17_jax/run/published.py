@@ -6,15 +6,16 @@ from pathlib import Path
 
 from flax.traverse_util import unflatten_dict
 
-from swe17_jax.errors import require
+from swe17_jax.errors import InputError, require
 from swe17_jax.model.checkpoint import check_destination, write_model
 from swe17_jax.model.hub import config_of
 from swe17_jax.options import option
-from swe17_jax.progress import bar, say
+from swe17_jax.progress import say
 from swe17_jax.run.stored import read_stored
-from swe17_jax.run.stores import open_store
+from swe17_jax.run.stores import RUN_DIR_HELP, open_store
 from swe17_jax.store.results import read_run
-from swe17_jax.sync.manifest import Manifest
+from swe17_jax.sync.codec import DeltaError
+from swe17_jax.sync.history import Manifest
 from swe17_jax.sync.subscriber import Subscriber
 
 LATEST = -1
@@ -22,28 +23,26 @@ LATEST = -1
 
 @dataclasses.dataclass(frozen=True)
 class ExportConfig:
-    run_dir: str = option("", "The run's folder.")
+    run_dir: str = option("", RUN_DIR_HELP)
     out: str = option("", "The folder to write: a new one, or an earlier export.")
     version: int = option(LATEST, "The published version. -1 is the latest.")
     follow: bool = option(False, "Keep the folder at the latest version until the run's last step.")
 
 
 def fetch_version(subscriber: Subscriber, version: int) -> Manifest:
-    manifests = subscriber.history.refresh()
-    require(manifests, "the run has published no weights yet")
-    require(
-        LATEST <= version < len(manifests),
-        f"there is no version {version}; the latest is {len(manifests) - 1}",
-    )
-    manifest = manifests[version]
-    with bar(f"Fetching version {manifest.version}", 1, unit="version", leave=False) as progress:
-
-        def show(done: int, total: int) -> None:
-            progress.total = total
-            progress.update(done - progress.n)
-
-        subscriber.advance(manifest.version, show)
-    return manifest
+    history = subscriber.history
+    require(history.refresh(), "the run has published no weights yet")
+    latest = len(history) - 1
+    require(LATEST <= version <= latest, f"there is no version {version}; the latest is {latest}")
+    version = latest if version == LATEST else version
+    try:
+        subscriber.advance(version)
+    except DeltaError as error:
+        hint = (
+            "; the trainer deletes old versions, unless --sync.keep_snapshots=0" if version < latest else ""
+        )
+        raise InputError(f"{error}{hint}") from None
+    return history[version]
 
 
 def export(config: ExportConfig) -> Manifest:
@@ -69,5 +68,5 @@ def export(config: ExportConfig) -> Manifest:
 
 
 def _await_version(subscriber: Subscriber, version: int) -> None:
-    while len(subscriber.history.refresh()) <= version:
+    while not subscriber.history.refresh() or len(subscriber.history) <= version:
         time.sleep(1)

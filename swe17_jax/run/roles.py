@@ -1,11 +1,12 @@
 """Assembles the two roles from a stored run. They are handed the store, and never each other."""
 
-import asyncio
+import dataclasses
 import importlib.metadata
 import os
 import threading
 
 import jax
+from jax.sharding import Mesh
 
 from swe17_jax.agent.episode import Agent, AgentConfig
 from swe17_jax.engine.jax_engine import EngineConfig, JaxEngine
@@ -15,21 +16,34 @@ from swe17_jax.protocols import Engine, Store
 from swe17_jax.recipe.sampling import SamplingConfig
 from swe17_jax.rollout.grader import Grader
 from swe17_jax.rollout.host import Assignment, Host
-from swe17_jax.run.config import DeviceConfig
+from swe17_jax.run.config import DeviceConfig, RunConfig
 from swe17_jax.run.stored import StoredRun, shared_settings
-from swe17_jax.sandbox import SandboxConfig
+from swe17_jax.run.stores import is_bucket
+from swe17_jax.sandbox import SandboxConfig, usable_cores
 from swe17_jax.sharding import make_mesh
+from swe17_jax.sync.cache import Cache
+from swe17_jax.sync.config import SyncConfig
 from swe17_jax.tokenizer import Tokenizer
 from swe17_jax.train.learner import Learner
-from swe17_jax.train.loop import Plan, Trainer
+from swe17_jax.train.loop import Trainer
+from swe17_jax.train.plan import Plan
 from swe17_jax.train.step import rl_loss
 
 _DECIDE_A_STEP = ("sampling.", "loss.", "optimizer.")
 
 
+def polling(config: RunConfig) -> SyncConfig:
+    """With the interval that suits the store, unless one is given."""
+    suited = min(1.0 if is_bucket(config.run_dir) else 0.03, config.sync.silence_s / 4)
+    return dataclasses.replace(config.sync, poll_s=config.sync.poll_s or suited)
+
+
 def make_trainer(store: Store, run: StoredRun, stop: threading.Event) -> Trainer:
-    config, model = run.config, config_of(run.files)
-    mesh, dtype = make_mesh(config.devices.model_parallel), compute_dtype(config.devices.dtype)
+    return Trainer(store, *make_learner(run, make_mesh(run.config.devices.model_parallel)), stop)
+
+
+def make_learner(run: StoredRun, mesh: Mesh) -> tuple[Plan, Learner]:
+    config, model, dtype = run.config, config_of(run.files), compute_dtype(run.config.devices.dtype)
     # In lockstep the engine's shapes decide the bits of the groups, too.
     deciding = (*_DECIDE_A_STEP, "engine.") if config.lockstep else _DECIDE_A_STEP
     settings = {
@@ -39,12 +53,15 @@ def make_trainer(store: Store, run: StoredRun, stop: threading.Event) -> Trainer
         "mesh": list(mesh.devices.shape),
         "device": jax.devices()[0].device_kind,
         "XLA_FLAGS": os.environ.get("XLA_FLAGS", ""),
+        # XLA splits some sums among a CPU's threads.
+        **({"cores": usable_cores()} if jax.default_backend() == "cpu" else {}),
     }
     plan = Plan(
         steps=config.steps,
+        eval_every=config.rollout.eval_every,
         lockstep=config.lockstep,
         train=config.train,
-        sync=config.sync,
+        sync=polling(config),
         sampling=config.sampling,
         loss=config.loss,
         vocab_size=model.vocab_size,
@@ -54,7 +71,7 @@ def make_trainer(store: Store, run: StoredRun, stop: threading.Event) -> Trainer
     learner = Learner(
         config.optimizer, model, rl_loss(config.sampling, config.loss), plan.context, dtype, mesh
     )
-    return Trainer(store, plan, learner, stop)
+    return plan, learner
 
 
 def make_player(
@@ -70,19 +87,18 @@ def make_player(
     return engine, Agent(limits, Tokenizer(files), engine, Grader(sandbox))
 
 
-def serve_rollouts(store: Store, run: StoredRun, stop: threading.Event) -> None:
+def make_host(store: Store, run: StoredRun, cache: Cache | None = None) -> Host:
     config = run.config
     assignment = Assignment(
-        steps=config.steps,
         seed=config.seed,
         lockstep=config.lockstep,
         slots=config.engine.slots,
         rollout=config.rollout,
-        sync=config.sync,
+        sync=polling(config),
         tasks=run.tasks,
         eval_tasks=run.eval_tasks,
     )
     player = make_player(
         run.files, run.limits, config.sampling, config.engine, config.sandbox, config.devices
     )
-    asyncio.run(Host(store, assignment, *player).serve(stop))
+    return Host(store, assignment, *player, cache)

@@ -7,7 +7,7 @@ from collections.abc import Callable
 from typing import Any
 
 from swe17_jax.agent.episode import AgentConfig, fit
-from swe17_jax.errors import require
+from swe17_jax.errors import InputError, require
 from swe17_jax.model import hub
 from swe17_jax.model.transformer import Params
 from swe17_jax.options import flatten, override
@@ -16,26 +16,22 @@ from swe17_jax.records import Task
 from swe17_jax.run import tiny
 from swe17_jax.run.config import RunConfig, preset
 from swe17_jax.run.task_sets import choose_tasks, drop_unsolvable
+from swe17_jax.sandbox import check_sandbox
 from swe17_jax.store import documents, layout
 from swe17_jax.store.results import RunRecord, read_run
 from swe17_jax.tasks.files import dump_tasks, load_tasks, parse_tasks
 from swe17_jax.tokenizer import Tokenizer
+from swe17_jax.train.ledger import count_steps
 
 # Each start has its own. The store never decides where code runs.
-_LOCAL = ("run_dir", "sandbox.")
+_LOCAL = ("run_dir", "sandbox.", "sync.poll_s")
 # These do not change what is learned, so a resumed run may change them. Task files are compared by content.
 _CHANGEABLE = (
-    *(
-        "steps",
-        "tasks",
-        "eval_tasks",
-        "engine.",
-        "devices.model_parallel",
-        "sync.poll_s",
-        "rollout.eval_every",
-    ),
+    *("steps", "tasks", "eval_tasks", "engine.", "devices.model_parallel", "rollout.eval_every"),
+    *("sync.codec", "sync.snapshot_every", "sync.keep_snapshots", "sync.silence_s", "train.prune"),
     *("optimizer.microbatch_tokens", "optimizer.remat", "train.checkpoint_every", "train.patience"),
 )
+_FILE_BYTES = 1 << 30  # of a task file, or one of the model's small files
 
 
 @dataclasses.dataclass(frozen=True)
@@ -52,7 +48,7 @@ class StoredRun:
 def read_stored(store: Store, run_dir: str) -> StoredRun:
     record = read_run(store)
     files = {
-        name: documents.need(store, layout.model_file(name))
+        name: documents.need(store, layout.model_file(name), _FILE_BYTES)
         for name in hub.MODEL_FILES
         if name in record.fingerprints
     }
@@ -60,7 +56,7 @@ def read_stored(store: Store, run_dir: str) -> StoredRun:
         intact = documents.content_hash(data) == record.fingerprints[name]
         require(intact, f"{store.url(layout.model_file(name))} has changed since the run began")
     tasks, eval_tasks = (
-        parse_tasks(documents.need(store, key), store.url(key))
+        parse_tasks(documents.need(store, key, _FILE_BYTES), store.url(key))
         for key in (layout.TRAIN_TASKS, layout.EVAL_TASKS)
     )
     config = stored_config(record, run_dir)
@@ -68,7 +64,14 @@ def read_stored(store: Store, run_dir: str) -> StoredRun:
 
 
 def stored_config(record: RunRecord, run_dir: str) -> RunConfig:
-    return preset(record.config["preset"], **record.config, run_dir=run_dir)
+    # Whatever the record says of local settings is ignored: it could name the unisolated sandbox.
+    shared = {name: value for name, value in record.config.items() if not name.startswith(_LOCAL)}
+    try:
+        return override(preset(str(shared.get("preset"))), shared | {"run_dir": run_dir})
+    except InputError as error:
+        raise InputError(
+            f"the {layout.RUN} in {run_dir} is damaged, or from a later swe17: {error}"
+        ) from None
 
 
 def create_or_open(store: Store, config: RunConfig) -> tuple[StoredRun, Callable[[], Params]]:
@@ -101,6 +104,8 @@ def _fingerprint(path: str) -> str:
 
 def _create(store: Store, config: RunConfig) -> Params:
     tasks, eval_tasks = choose_tasks(config)
+    if config.tasks or config.eval_tasks:
+        check_sandbox(config.sandbox)
     files = hub.read_files(config.model) if config.model else tiny.model_files()
     model = hub.config_of(files)
     limits = fit(config.agent, Tokenizer(files), tasks + eval_tasks, model.max_positions)
@@ -111,7 +116,9 @@ def _create(store: Store, config: RunConfig) -> Params:
     objects = {layout.model_file(name): data for name, data in files.items()}
     objects |= {layout.TRAIN_TASKS: dump_tasks(tasks), layout.EVAL_TASKS: dump_tasks(eval_tasks)}
     for key, data in objects.items():
-        require(store.get(key) in (None, data), f"{store.url(key)} is in the way; choose another --run_dir")
+        require(len(data) <= _FILE_BYTES, f"{key} would be larger than the limit of {_FILE_BYTES:,} bytes")
+        vacant = store.get(key, _FILE_BYTES) in (None, data)
+        require(vacant, f"{store.url(key)} is in the way; choose another --run_dir")
     for folder in (layout.TRAINERS, layout.CHECKPOINTS):
         require(
             not store.list(folder),
@@ -124,7 +131,7 @@ def _create(store: Store, config: RunConfig) -> Params:
     params = _initial_params(config, files)
     # run.json goes last, so that it never names what is not there.
     for key, data in (objects | {layout.RUN: documents.encode(record)}).items():
-        ours = store.create(key, data) or store.get(key) == data
+        ours = store.create(key, data) or store.get(key, _FILE_BYTES) == data
         require(ours, f"another process has just started a different run in {config.run_dir}")
     return params
 
@@ -138,14 +145,14 @@ def _update(store: Store, record: RunRecord, config: RunConfig) -> None:
     ]
     for name in ("tasks", "eval_tasks"):
         gone = new[name] == old[name] and not os.path.exists(new[name])  # the run has its own copy
-        if not gone and _fingerprint(new[name]) != record.fingerprints[name]:
+        if not gone and _fingerprint(new[name]) != record.fingerprints.get(name):
             conflicts.append(f"--{name} holds other tasks than the run began with")
     require(
         not conflicts,
         f"the run in {config.run_dir} has a conflicting config: {'; '.join(conflicts[:4])}. "
         "Resume it with the same flags, or choose another --run_dir",
     )
-    taken = len(store.list(layout.LEDGER))
+    taken = count_steps(store)
     require(
         config.steps >= taken, f"--steps is {config.steps}, but the run in {config.run_dir} has taken {taken}"
     )

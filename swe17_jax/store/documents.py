@@ -2,12 +2,15 @@
 
 import dataclasses
 import json
+from collections.abc import Callable
 from typing import Any, TypeVar
 
+import msgspec
 import xxhash
 
 from swe17_jax.errors import InputError, require
-from swe17_jax.protocols import Store
+from swe17_jax.progress import say_once
+from swe17_jax.protocols import OBJECT_BYTES, Store
 
 FORMAT = 1
 
@@ -25,13 +28,15 @@ def encode(document: Any) -> bytes:
 
 
 def decode(kind: type[T], data: bytes | str, source: str) -> T:
+    """Checks the format version, and every field against its annotation."""
     try:
-        fields = dict(json.loads(data))
+        fields = msgspec.json.decode(data, type=dict)
         found = fields.pop("format", None)
-        document = kind(**fields) if found == FORMAT else None
-    except (ValueError, TypeError, RecursionError) as error:
+        document = msgspec.convert(fields, kind) if found == FORMAT else None
+    except (ValueError, msgspec.MsgspecError, RecursionError) as error:
         raise InputError(f"{source} is damaged: {error}") from None
-    require(document is not None, f"{source} has format {found!r}, and this swe17 reads format {FORMAT}")
+    require(found is not None, f"{source} was not written by swe17")
+    require(document is not None, f"{source} has format {found!r:.20}, and this swe17 reads format {FORMAT}")
     assert document is not None
     return document
 
@@ -41,8 +46,31 @@ def read(store: Store, key: str, kind: type[T]) -> T | None:
     return None if data is None else decode(kind, data, store.url(key))
 
 
-def need(store: Store, key: str) -> bytes:
-    data = store.get(key)
+def read_or_skip(store: Store, key: str, kind: type[T]) -> T | None:
+    """For an object that a run can do without."""
+    try:
+        return read(store, key, kind)
+    except InputError as error:
+        say_once(f"Ignoring an object: {error}")
+        return None
+
+
+def need(store: Store, key: str, limit: int = OBJECT_BYTES) -> bytes:
+    data = store.get(key, limit)
     if data is None:
         raise InputError(f"{store.url(key)} is missing")
     return data
+
+
+def count(exists: Callable[[int], object], known: int = 0) -> int:
+    """How many objects a series has that is numbered from 0 without gaps, and has at least `known`.
+
+    It looks once if there is nothing new, and about 2 log n times if there are n more.
+    """
+    stride = 1
+    while exists(known + stride - 1):
+        known, stride = known + stride, stride * 2
+    while stride := stride // 2:
+        if exists(known + stride - 1):
+            known += stride
+    return known

@@ -23,12 +23,14 @@ _DTYPES = {
     "kept_ids": np.int32,
 }
 _HASH_BYTES = 32
+GROUP_BYTES = 1 << 30  # the most that a reader accepts
 
 
 @dataclasses.dataclass(frozen=True)
 class _Header:
     task_id: str
     episodes: list[dict]  # an episode's fields; in place of each segment, the lengths of its arrays
+    pause_s: float
 
 
 def _arrays(segment: Segment) -> dict[str, np.ndarray]:
@@ -43,7 +45,8 @@ def encode_group(group: Group) -> bytes:
         for episode, own in zip(group.episodes, segments, strict=True)
     ]
     tensors = {name: np.concatenate([arrays[name] for own in segments for arrays in own]) for name in _DTYPES}
-    tensors["header"] = np.frombuffer(documents.encode(_Header(group.task_id, episodes)), np.uint8)
+    header = _Header(group.task_id, episodes, group.pause_s)
+    tensors["header"] = np.frombuffer(documents.encode(header), np.uint8)
     body = safetensors.numpy.save(tensors)
     return body + documents.content_hash(body).encode()
 
@@ -72,7 +75,7 @@ def decode_group(data: bytes, key: str) -> Group:
         raise
     except (safetensors.SafetensorError, LookupError, TypeError, ValueError) as error:
         raise InputError(f"{key} is not a well-formed group: {error!r}") from None
-    return Group(header.task_id, tuple(episodes))
+    return Group(header.task_id, tuple(episodes), header.pause_s)
 
 
 def check_group(group: Group, *, vocab_size: int, context: int, max_kept: int) -> None:
@@ -81,6 +84,7 @@ def check_group(group: Group, *, vocab_size: int, context: int, max_kept: int) -
     `max_kept` is 0 for a run that records no kept-sets.
     """
     require(group.episodes and all(episode.segments for episode in group.episodes), "it has no tokens")
+    require(all(isinstance(episode.turns, int) for episode in group.episodes), "its turns are not counted")
     for episode in group.scored:
         require(
             isinstance(episode.score, int | float) and math.isfinite(episode.score), "a score is not a number"

@@ -7,12 +7,12 @@ from collections.abc import Callable
 from types import TracebackType
 from typing import Any, Self
 
+from swe17_jax.parallel import in_threads
 from swe17_jax.protocols import Store
 from swe17_jax.store import documents, layout
 
-INTERVAL_S = 5.0
-SILENCE_S = 60.0  # a role that has not been heard from for this long is taken to be gone
-FINISHED = "finished"  # the activity of a trainer that will publish nothing more
+FINISHED = "finished"  # the activity of a role whose run is done
+STOPPED = "stopped"  # and of one that has left before then
 
 
 @dataclasses.dataclass(frozen=True)
@@ -21,24 +21,30 @@ class TrainerStatus:
     step: int
     activity: str
     backlog_full: bool  # it has enough groups for its next step, and is not waiting
-    wave: list[int] | None  # in lockstep: the version to play with, the first group's number, and how many
+    wave: tuple[int, int, int] | None  # in lockstep: the version, the first group's number, and how many
     time: float = 0.0
 
 
 @dataclasses.dataclass(frozen=True)
 class HostStatus:
     name: str
-    epoch: int  # of the trainer that it last heard
-    version: int | None
-    digest: str | None
-    pause_s: float  # of its last update
+    activity: str = "starting"
+    version: int | None = None
+    step: int | None = None
+    digest: str | None = None
+    fetch_s: float = 0.0  # from finding its latest version to holding it
+    pause_s: float = 0.0  # the part of that in which it could not decode
+    tokens_per_s: float = 0.0
+    heard: float = 0.0  # the time in the trainer's last heartbeat, so that no two clocks are compared
     time: float = 0.0
 
 
-def read_hosts(store: Store, epoch: int) -> list[HostStatus]:
-    """The hosts that have served this start of the trainer."""
-    hosts = (documents.read(store, key, HostStatus) for key in store.list(layout.HOST_STATUS))
-    return [host for host in hosts if host and host.epoch == epoch]
+def read_hosts(store: Store, since: float) -> list[HostStatus]:
+    """The hosts that have heard the trainer since that time by its clock."""
+    hosts = in_threads(
+        lambda key: documents.read_or_skip(store, key, HostStatus), store.list(layout.HOST_STATUS)
+    )
+    return [host for host in hosts if host and host.heard >= since]
 
 
 class Periodic:
@@ -75,14 +81,14 @@ class Periodic:
             self.check()
 
 
-def heartbeat(store: Store, key: str, status: Callable[[], Any], poll_s: float) -> Periodic:
-    """Writes `status()` whenever it changes, and every INTERVAL_S, even while its owner compiles."""
+def heartbeat(store: Store, key: str, status: Callable[[], Any], poll_s: float, beat_s: float) -> Periodic:
+    """Writes `status()` within `poll_s` of a change, and every `beat_s`, even while its owner compiles."""
     written, written_at = None, 0.0
 
     def beat() -> None:
         nonlocal written, written_at
         current = status()
-        if current != written or time.monotonic() - written_at > INTERVAL_S:
+        if current != written or time.monotonic() - written_at >= beat_s:
             store.put(key, documents.encode(dataclasses.replace(current, time=time.time())))
             written, written_at = current, time.monotonic()
 

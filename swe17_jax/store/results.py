@@ -3,7 +3,7 @@
 import dataclasses
 from typing import Any
 
-from swe17_jax.errors import InputError
+from swe17_jax.errors import InputError, require
 from swe17_jax.protocols import Store
 from swe17_jax.store import documents, layout
 
@@ -17,6 +17,9 @@ class RunRecord:
     context: int  # the limits that the tasks were fitted to
     max_tokens: int
 
+    def __post_init__(self) -> None:
+        require(isinstance(self.config.get("steps"), int), "it has no number of steps")
+
 
 def read_run(store: Store) -> RunRecord:
     record = documents.read(store, layout.RUN, RunRecord)
@@ -28,7 +31,7 @@ def read_run(store: Store) -> RunRecord:
 @dataclasses.dataclass(frozen=True)
 class StepMetrics:
     step: int
-    values: dict[str, float | None]  # None stands for a value that is not finite
+    values: dict[str, int | float | None]  # None stands for a value that is not finite
 
 
 @dataclasses.dataclass(frozen=True)
@@ -41,3 +44,7 @@ class Evaluation:
     families: list[str]
     scores: list[list[float | None]]  # for each sample; None where the sandbox broke
     reasons: list[list[str]]
+
+    def __post_init__(self) -> None:
+        lengths = {len(each) for each in (self.ids, self.families, self.scores, self.reasons)}
+        require(len(lengths) == 1 and any(self.reasons) and any(self.scores), "its lists are uneven or empty")

@@ -1,72 +1,136 @@
 """The trainer's end of weight sync."""
 
-from collections.abc import Callable
-
-import numpy as np
+import dataclasses
+import itertools
+import threading
+from collections.abc import Callable, Mapping
+from typing import Any
 
 from swe17_jax.errors import Error
 from swe17_jax.progress import say
 from swe17_jax.protocols import Store
 from swe17_jax.store import documents, layout
-from swe17_jax.sync.codec import array_hash, encode_delta
-from swe17_jax.sync.manifest import CHUNK_ELEMENTS, History, Manifest, Weights, chunks, digest
+from swe17_jax.sync.chunks import CHUNK_ELEMENTS, PUBLISHED, Weights, digest, to_host
+from swe17_jax.sync.cleanup import clean_up
+from swe17_jax.sync.codec import DeltaError
+from swe17_jax.sync.config import SyncConfig
+from swe17_jax.sync.handler import DeltaCheckpointHandler, DeltaSave
+from swe17_jax.sync.history import History, Manifest, pin
+from swe17_jax.sync.subscriber import Subscriber
 
 
 class Publisher:
-    def __init__(self, store: Store, epoch: int, chunk_elements: int = CHUNK_ELEMENTS) -> None:
-        self._store, self._epoch, self._chunk_elements = store, epoch, chunk_elements
-        self._base: Weights | None = None  # the latest version's weights, once this trainer has reached them
+    """Holds one copy of the latest version in host memory. `fence` raises if this trainer is deposed."""
+
+    def __init__(
+        self,
+        store: Store,
+        epoch: int,
+        config: SyncConfig,
+        fence: Callable[[], None] = lambda: None,
+        chunk_elements: int = CHUNK_ELEMENTS,
+    ) -> None:
+        self._store, self._epoch, self._config, self._fence = store, epoch, config, fence
+        self._chunk_elements = chunk_elements
+        self._handler = DeltaCheckpointHandler(store=store)
+        self._lock = threading.Lock()
+        self._serials = itertools.count(1)
+        self._base: Weights | None = None  # the weights of `_latest`, once this trainer has reached them
         self.history = History(store)
-        self._latest = next(reversed(self.history.refresh()), None)
+        self._latest = self.history.refresh()
+        self._last_snapshot = max((offer.version for offer in self.history.snapshots()), default=0)
 
     @property
     def latest(self) -> Manifest:
         assert self._latest is not None, "nothing is published yet"
         return self._latest
 
-    def publish(self, step: int, fetch: Callable[[], Weights]) -> None:
-        """Makes the weights after `step` the latest version, unless the store is already that far.
+    def publish(self, step: int, params: Mapping[str, Any], due: bool = True, pinned: bool = False) -> None:
+        """Makes the rounding of the weights after `step` the latest version, unless the store is that far.
 
         A restarted trainer passes through steps that it has published. If it arrives at other weights than
         it had then, they go out as a snapshot under a new number, so that no host mixes the two lineages.
+        At a step that is not `due` it only makes sure that it holds the latest version, for `tend`.
         """
+        with self._lock:
+            while not self._try(step, params, due, pinned):
+                # A trainer that this one deposed has got a last write in.
+                self._base, self._latest = None, self.history.refresh()
+                if self.latest.epoch >= self._epoch:
+                    raise Error(f"another trainer has published version {self.latest.version} of this run")
+
+    def tend(self, window: int) -> None:
+        """Offers a snapshot if one is due or a host has asked, and cleans up all but `window` versions.
+
+        It is for a thread of its own: the trainer steps meanwhile, and hosts already have the delta.
+        """
+        requests = self._store.list(layout.REQUESTS)
+        with self._lock:
+            if self._base is None:
+                return
+            latest = self.latest
+            if not requests and latest.version - self._last_snapshot < self._config.snapshot_every:
+                return
+            if requests:
+                say(f"A host cannot apply what is published; adding a snapshot of version {latest.version}")
+            self._offer(self._save(latest.version, latest.step, next(self._serials), DeltaSave(self._base)))
+        for key in requests:
+            self._store.delete(key)
+        clean_up(self._store, self.history, self._config.keep_snapshots, latest.version - window)
+
+    def _try(self, step: int, params: Mapping[str, Any], due: bool, pinned: bool) -> bool:
         latest = self._latest
         if latest and latest.step > step:
-            return
-        weights = fetch()
-        shapes = {name: list(array.shape) for name, array in weights.items()}
-        new = chunks(weights, self._chunk_elements)
-        hashes = [array_hash(chunk).hex() for chunk in new]
+            return True
         if latest and latest.step == step:
-            if latest.digest == digest(shapes, hashes):
-                self._base = weights
-                return
-            say(f"Step {step} now gives other weights than were published; publishing a snapshot of them")
             self._base = None
+            weights = to_host(params, PUBLISHED, self._chunk_elements)
+            if digest(weights, elements=self._chunk_elements) == latest.digest:
+                self._base = weights
+                return True
+            say(f"Step {step} now gives other weights than were published; publishing a snapshot of them")
+            base = None
+        else:
+            self._base = self._base or self._fetch_latest()
+            if self._base and not due:
+                return True
+            base, self._base = self._base, None  # it is not whole until the end
+            weights = base or to_host(params, PUBLISHED, self._chunk_elements)
 
         version = latest.version + 1 if latest else 0
-        parent = latest if self._base else None
-        old = chunks(self._base, self._chunk_elements) if self._base else map(np.zeros_like, new)
-        stored, stored_bytes = [], 0
-        for index, (before, after) in enumerate(zip(old, new, strict=True)):
-            delta = encode_delta(before, after)
-            self._store.put(layout.chunk(version, self._epoch, index), delta)
-            stored.append(documents.content_hash(delta))
-            stored_bytes += len(delta)
-        manifest = Manifest(
-            version=version,
-            step=step,
-            epoch=self._epoch,
-            parent=parent.version if parent else None,
-            digest=digest(shapes, hashes),
-            shapes=shapes,
-            chunk_elements=self._chunk_elements,
-            before=parent.after if parent else [],
-            after=hashes,
-            stored=stored,
-            stored_bytes=stored_bytes,
-        )
+        args = DeltaSave(params if base else weights, base, dtype=PUBLISHED, update_base=True)
+        manifest = self._save(version, step, 0, args)
+        if pinned:
+            pin(self._store, version)
         if not self._store.create(layout.manifest(version), documents.encode(manifest)):
-            raise Error(f"another trainer has published version {version} of this run")
+            return False
         self._base, self._latest = weights, manifest
         self.history.refresh()
+        if manifest.parent is None:
+            self._offer(manifest)
+        return True
+
+    def _fetch_latest(self) -> Weights | None:
+        """For a run that resumes between two versions. One download spares every host a snapshot."""
+        if self._latest is None:
+            return None
+        subscriber = Subscriber(self._store, history=self.history)
+        try:
+            subscriber.advance(self._latest.version)
+        except DeltaError:
+            return None
+        return subscriber.weights
+
+    def _save(self, version: int, step: int, serial: int, args: DeltaSave) -> Manifest:
+        args = dataclasses.replace(args, codec=self._config.codec, chunk_elements=self._chunk_elements)
+        index = self._handler.save(layout.weights(version, self._epoch, serial), args)
+        self._fence()
+        parent = None if index.base is None else version - 1
+        return Manifest(
+            version, step, self._epoch, serial, parent, index.digest, index.stored_bytes, index.raw_bytes
+        )
+
+    def _offer(self, snapshot: Manifest) -> None:
+        key = layout.snapshot(snapshot.version, snapshot.epoch, snapshot.serial)
+        self._store.create(key, documents.encode(snapshot))
+        self._last_snapshot = snapshot.version

@@ -1,50 +1,89 @@
 """The receiving end of weight sync: one copy of the published weights, in host memory."""
 
-from collections.abc import Callable
+import math
 
+from flax.traverse_util import flatten_dict
+
+from swe17_jax.errors import InputError
+from swe17_jax.progress import bar, say
 from swe17_jax.protocols import Store
-from swe17_jax.store import documents, layout
-from swe17_jax.sync.codec import DeltaError, apply_delta, array_hash
-from swe17_jax.sync.manifest import History, Manifest, Weights, chunks, digest, zeros
+from swe17_jax.records import Change
+from swe17_jax.sync.cache import Cache
+from swe17_jax.sync.chunks import Weights
+from swe17_jax.sync.codec import DeltaError
+from swe17_jax.sync.handler import DeltaCheckpointHandler, DeltaRestore
+from swe17_jax.sync.history import History, Manifest
+from swe17_jax.sync.parts import SPARSE
 
 
 class Subscriber:
-    def __init__(self, store: Store) -> None:
-        self._store = store
-        self.history = History(store)
+    def __init__(self, store: Store, cache: Cache | None = None, history: History | None = None) -> None:
+        self._handler = DeltaCheckpointHandler(store=store, cache=cache)
+        self._changes: list[Change] | None = None
+        self.history = History(store) if history is None else history
         self.held: Manifest | None = None
         self.weights: Weights = {}
+        self.broken: dict[str, str] = {}  # the folders of weights that have failed, in order, and why
 
-    def advance(self, version: int, on_progress: Callable[[int, int], None] | None = None) -> None:
-        """Moves to a version in `history`, by deltas from the one held or else from the last snapshot."""
-        chain = []
-        link: int | None = version
-        while link is not None and (self.held is None or link != self.held.version):
-            chain.append(self.history.manifests[link])
-            link = chain[-1].parent
-        for done, manifest in enumerate(reversed(chain), 1):
-            self._apply(manifest)
-            if on_progress:
-                on_progress(done, len(chain))
+    def advance(self, version: int) -> None:
+        """Moves to a version in `history` by the cheapest route that works, or raises DeltaError.
+
+        Either way `weights` are those of `held`, whole.
+        """
+        while self.held is None or self.held.version != version:
+            route = self._route(version)
+            with bar(f"Fetching version {version}", len(route), leave=False, delay=5) as progress:
+                for manifest in route:
+                    try:
+                        self._apply(manifest)
+                    except DeltaError as error:
+                        say(f"Version {manifest.version} cannot be applied: {error}")
+                        self.broken[manifest.folder] = str(error)
+                        break
+                    progress.update()
+
+    def take_changes(self) -> list[Change] | None:
+        """Where `weights` have changed since the last call. None stands for everywhere."""
+        changes, self._changes = self._changes, []
+        return changes
+
+    def _route(self, version: int) -> list[Manifest]:
+        """Deltas from the version held, or a snapshot and the deltas after it: whichever has fewer bytes."""
+        held, target = self.held.version if self.held else None, self.history[version]
+        if held is not None and target.parent == held and target.folder not in self.broken:
+            return [target]
+        offers = self.history.snapshots()
+        best, least = None, math.inf
+        chain: list[Manifest] = []  # the deltas after `link`, last first
+        link, cost = version, 0
+        while cost < least:
+            if link == held:
+                return chain[::-1]
+            try:
+                own = [self.history[link]]
+            except InputError as error:
+                say(f"Version {link} cannot be applied: {error}")
+                own = []
+            ways = [m for m in (*own, *offers) if m.version == link and m.folder not in self.broken]
+            for snapshot in (way for way in ways if way.parent is None):
+                if cost + snapshot.stored_bytes < least:
+                    best, least = [snapshot, *chain[::-1]], cost + snapshot.stored_bytes
+            delta = next((way for way in ways if way.parent is not None), None)
+            if delta is None or delta.parent is None or (best and (held is None or held > link)):
+                break
+            chain.append(delta)
+            link, cost = delta.parent, cost + delta.stored_bytes
+        if best is None:
+            cause = next(reversed(self.broken.values()), f"version {link} has no manifest")
+            raise DeltaError(f"version {version} cannot be reached: {cause}")
+        return best
 
     def _apply(self, manifest: Manifest) -> None:
-        # Every object is fetched and verified first, so that a damaged one leaves the weights as they were.
-        deltas = []
-        for index, expected in enumerate(manifest.stored):
-            key = layout.chunk(manifest.version, manifest.epoch, index)
-            delta = self._store.get(key)
-            if delta is None or documents.content_hash(delta) != expected:
-                raise DeltaError(f"{self._store.url(key)} is {'missing' if delta is None else 'damaged'}")
-            deltas.append(delta)
         if manifest.parent is None:
-            self.weights = zeros(manifest.shapes)
-        elif self.held is None or self.held.after != manifest.before:
-            raise DeltaError(f"version {manifest.version} was not made from the weights held")
-        self.held = None  # until the patch is whole
-        hashes = []
-        for chunk, delta in zip(chunks(self.weights, manifest.chunk_elements), deltas, strict=True):
-            apply_delta(chunk, delta)
-            hashes.append(array_hash(chunk).hex())
-        if digest(manifest.shapes, hashes) != manifest.digest:
-            raise DeltaError(f"version {manifest.version} does not have the digest that its manifest gives")
+            self.held, self.weights, self._changes = None, {}, None  # first, or there would be two copies
+        args = DeltaRestore(self.weights or None, digest=manifest.digest, changes=self._changes)
+        self.weights = flatten_dict(self._handler.restore(manifest.folder, args), sep="/")
         self.held = manifest
+        listed = sum(len(change.offsets) for change in self._changes or () if change.offsets is not None)
+        if listed > SPARSE * sum(array.size for array in self.weights.values()):
+            self._changes = None

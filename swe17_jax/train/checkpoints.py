@@ -1,44 +1,143 @@
 """Asynchronous Orbax checkpoints of the trainer's state."""
 
+import contextlib
+import dataclasses
+from collections.abc import Iterator
+
+import jax
+import jax.numpy as jnp
 import orbax.checkpoint as ocp
 
-from swe17_jax.errors import Error
+from swe17_jax.errors import Error, StoreError, require
+from swe17_jax.parallel import in_threads
+from swe17_jax.progress import say
 from swe17_jax.protocols import Store
-from swe17_jax.store import layout
+from swe17_jax.store import documents, layout
 from swe17_jax.train.step import TrainState
 
-_KEPT = 2  # the latest; checkpoint 0 stays as well, since the ledger starts there
+_KEPT = 2  # the latest steps
+_RECORD = ".json"
+
+
+@dataclasses.dataclass(frozen=True, order=True)
+class Checkpoint:
+    """Written beside the folder once that is whole. Each epoch has its own folders, so rivals never mix."""
+
+    step: int
+    epoch: int
+    checksum: int  # of the state: Orbax restores damaged array data without a word
+
+    @property
+    def folder(self) -> str:
+        return layout.checkpoint(self.step, self.epoch)
+
+
+def list_checkpoints(store: Store) -> list[Checkpoint]:
+    """Earliest first. One that a crash left half-written does not count."""
+    keys = [key for key in store.list(layout.CHECKPOINTS) if key.endswith(_RECORD) and key.count("/") == 1]
+    return sorted(filter(None, (documents.read_or_skip(store, key, Checkpoint) for key in keys)))
+
+
+def restore(store: Store, checkpoint: Checkpoint, abstract: TrainState) -> TrainState:
+    url = store.url(checkpoint.folder)
+    with _naming(f"checkpoint {url} cannot be read"), ocp.StandardCheckpointer() as checkpointer:
+        state = checkpointer.restore(url, abstract)
+    require(
+        int(_checksum(state)) == checkpoint.checksum, f"checkpoint {url} is damaged: its checksum is wrong"
+    )
+    return state
+
+
+@jax.jit
+def _checksum(state: TrainState) -> jax.Array:
+    """Of each element's bits and place. It is a sum of integers, so it is the same on any mesh."""
+
+    def mix(x: jax.Array) -> jax.Array:  # one to one, so a single damaged element always shows
+        x = (x ^ x >> 16) * jnp.uint32(0x9E3779B1)
+        return x ^ x >> 15
+
+    total = jnp.uint32(0)
+    for leaf in jax.tree.leaves(state):
+        bits = jax.lax.bitcast_convert_type(leaf, f"uint{8 * leaf.dtype.itemsize}").astype(jnp.uint32)
+        for axis in range(leaf.ndim):
+            bits = mix(bits + jax.lax.broadcasted_iota(jnp.uint32, leaf.shape, axis))
+        total = mix(total + jnp.sum(mix(bits)))
+    return total
 
 
 class Checkpoints:
-    def __init__(self, store: Store) -> None:
-        self._url = store.url(layout.CHECKPOINTS)
-        policies = ocp.checkpoint_managers
-        keep = policies.AnyPreservationPolicy([policies.LatestN(_KEPT), policies.CustomSteps([0])])
-        options = ocp.CheckpointManagerOptions(preservation_policy=keep)
-        self._manager = ocp.CheckpointManager(self._url, options=options)
+    """Keeps the latest two steps and, unless `prune`, step 0, from which the ledger replays."""
 
-    @property
-    def latest(self) -> int | None:
-        """The last step saved, or being saved. One left half-written by a crash does not count."""
-        return self._manager.latest_step()
+    def __init__(self, store: Store, epoch: int, prune: bool = False) -> None:
+        self._store, self._epoch, self._prune = store, epoch, prune
+        self._latest: Checkpoint | None = None  # restored, saved, or being saved
+        self._checkpointer = ocp.AsyncCheckpointer(
+            ocp.StandardCheckpointHandler(),
+            async_options=ocp.options.AsyncOptions(post_finalization_callback=self._commit),
+        )
+
+    def restore_latest(self, abstract: TrainState) -> tuple[int, TrainState] | None:
+        """The step and the state. A damaged checkpoint is passed over, since the ledger makes up for it."""
+        candidates = list_checkpoints(self._store)
+        while candidates:
+            checkpoint = candidates.pop()
+            try:
+                state = restore(self._store, checkpoint, abstract)
+            except Error as error:
+                if not candidates:
+                    raise
+                say(f"Trying an earlier checkpoint: {error}")
+            else:
+                self._latest = checkpoint
+                return checkpoint.step, state
+        return None
 
     def save(self, step: int, state: TrainState) -> None:
-        """Returns once the state is copied. A failure of the last save is raised here, or by `close`."""
-        if step != self.latest and not self._manager.save(
-            step, args=ocp.args.StandardSave(state), force=True
-        ):
-            raise Error(f"checkpoint {step} was not saved in {self._url}")
+        """Returns once the state is copied. A failure is raised by a later call of any method."""
+        if self._latest is None or step != self._latest.step:
+            with self._saving():
+                self._checkpointer.wait_until_finished()
+            self._latest = Checkpoint(step, self._epoch, int(_checksum(state)))
+            with self._saving():
+                self._checkpointer.save(
+                    self._store.url(self._latest.folder), args=ocp.args.StandardSave(state)
+                )
 
-    def restore(self, step: int, abstract: TrainState) -> TrainState:
-        try:
-            return self._manager.restore(step, args=ocp.args.StandardRestore(abstract))
-        except Exception as error:  # Orbax wraps some of tensorstore's in a bare Exception
-            cause = str(error).split("\n")[0][:200]
-            raise Error(
-                f"checkpoint {self._url}/{step} cannot be read ({cause}); "
-                "move it away to resume from the one before"
-            ) from error
+    def check(self) -> None:
+        with self._saving():
+            self._checkpointer.check_for_errors()
 
     def close(self) -> None:
-        self._manager.close()
+        with self._saving():
+            self._checkpointer.close()
+
+    def _saving(self) -> contextlib.AbstractContextManager[None]:
+        folder = self._latest.folder if self._latest else layout.CHECKPOINTS
+        return _naming(f"checkpoint {self._store.url(folder)} was not saved")
+
+    def _commit(self) -> None:
+        saved, store = self._latest, self._store
+        assert saved is not None
+        store.create(saved.folder + _RECORD, documents.encode(saved))
+        by_step = {c.step: c for c in list_checkpoints(store) if c.epoch <= self._epoch and c <= saved}
+        steps = sorted(by_step)[-_KEPT:] + ([0] if 0 in by_step and not self._prune else [])
+        kept = tuple(by_step[step].folder for step in steps)
+        # Not past this one: a later trainer may be writing there.
+        unwanted = [
+            key
+            for key in store.list(layout.CHECKPOINTS)
+            if layout.number_of(key) is not None and key < saved.folder and not key.startswith(kept)
+        ]
+        for records in (True, False):  # the records first, so that none outlives its folder
+            list(in_threads(store.delete, (key for key in unwanted if (key.count("/") == 1) == records)))
+
+
+@contextlib.contextmanager
+def _naming(failure: str) -> Iterator[None]:
+    try:
+        yield
+    except Exception as error:  # Orbax and tensorstore raise every kind, some of them bare
+        cause: BaseException = error
+        while cause.__cause__:
+            cause = cause.__cause__
+        raise StoreError(f"{failure} ({str(cause).partition(chr(10))[0][:300]})") from error

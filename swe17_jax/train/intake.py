@@ -2,16 +2,19 @@
 
 import dataclasses
 import threading
-from collections.abc import Callable, Sequence
+from collections.abc import Sequence
 
 from swe17_jax.errors import InputError, require
+from swe17_jax.parallel import in_threads
 from swe17_jax.progress import say
 from swe17_jax.protocols import Store
 from swe17_jax.recipe.objective import has_signal
 from swe17_jax.records import Group
 from swe17_jax.store import documents, layout
-from swe17_jax.store.groups import decode_group
-from swe17_jax.sync.manifest import History
+from swe17_jax.store.groups import GROUP_BYTES, check_group, decode_group
+from swe17_jax.sync.history import History
+from swe17_jax.train.ledger import read_ledger
+from swe17_jax.train.plan import Plan
 
 TRAINED, STALE, NO_SIGNAL, INVALID = "trained", "stale", "no_signal", "invalid"
 
@@ -22,71 +25,94 @@ class Arrival:
     hash: str
     group: Group | None  # None if it was refused
     oldest_step: int = 0  # of the weights that drew its oldest token
+    signal: bool = False
 
     @property
     def rewards(self) -> list[float]:
         """Of the episodes that were scored."""
-        return [e.score for e in self.group.episodes if e.score is not None] if self.group else []
+        return _rewards(self.group) if self.group else []
+
+
+def _rewards(group: Group) -> list[float]:
+    return [episode.score for episode in group.episodes if episode.score is not None]
 
 
 class Intake:
-    """`poll` runs in a thread of its own, so that groups are fetched and counted during a step."""
+    """`poll` runs in a thread of its own, so that groups are fetched and counted during a step.
 
-    def __init__(
-        self,
-        store: Store,
-        history: History,
-        check: Callable[[Group], None],
-        max_staleness: int,
-        consumed: set[str],
-    ) -> None:
-        self._store, self._history, self._check, self._max_staleness = store, history, check, max_staleness
-        self._seen = consumed
-        self._pending: dict[str, Arrival] = {}  # in order of arrival
+    It looks only at recent versions' groups, so neither its requests nor its memory grow with the run.
+    """
+
+    def __init__(self, store: Store, history: History, plan: Plan, steps: int) -> None:
+        """`steps` is the length of the ledger."""
+        self._store, self._history, self._plan = store, history, plan
+        self._version = self._window(steps)
+        since = history[self._version].step  # no earlier step can have taken a group of that version
+        self._seen = {key for entry in read_ledger(store, since, steps) for key in entry.keys}
+        self._pending: dict[str, Arrival] = {}
         self._lock = threading.Lock()
 
     def poll(self, step: int) -> None:
-        # Looking past the bound lets stale groups be counted; not looking further keeps the listing short.
-        manifests = self._history.manifests
-        version = max(len(manifests) - 1, 0)
-        while version > 0 and manifests[version - 1].step >= step - 2 * (self._max_staleness + 1):
-            version -= 1
-        for key in self._store.list(layout.GROUPS, layout.groups_of(version)):
-            if key not in self._seen:
-                arrival = self.load(key)
-                with self._lock:
-                    self._pending[key] = arrival
-                self._seen.add(key)
-
-    def load(self, key: str) -> Arrival:
-        data = documents.need(self._store, key)
-        try:
-            group = decode_group(data, "it")
-            self._check(group)
-            oldest, newest = group.versions.min(), group.versions.max()
-            manifests = self._history.refresh()
-            require(oldest >= 0 and newest < len(manifests), "it names a version that was never published")
-        except InputError as error:
-            say(f"Setting aside {key}: {error}")
-            return Arrival(key, documents.content_hash(data), None)
-        return Arrival(key, documents.content_hash(data), group, manifests[oldest].step)
+        self._version = max(self._version, self._window(step))
+        start = layout.numbered(layout.GROUPS, self._version)
+        keys = [key for key in self._store.list(layout.GROUPS, start) if key not in self._seen]
+        if keys:
+            self._history.refresh()
+        arrivals = {arrival.key: arrival for arrival in in_threads(self._load, keys)}
+        with self._lock:  # all at once, or the first in the listing would be favoured
+            self._pending |= arrivals
+        self._seen = {key for key in (*self._seen, *keys) if key >= start}
 
     def verdict(self, arrival: Arrival, step: int) -> str:
         """For the update that starts from the weights after `step`."""
         if arrival.group is None:
             return INVALID
-        if step - arrival.oldest_step > self._max_staleness:
+        if step - arrival.oldest_step > self._plan.train.max_staleness:
             return STALE
-        return TRAINED if has_signal(arrival.rewards) else NO_SIGNAL
+        return TRAINED if arrival.signal else NO_SIGNAL
 
     def usable(self, step: int) -> int:
         with self._lock:
             return sum(self.verdict(arrival, step) == TRAINED for arrival in self._pending.values())
 
-    def take(self, keys: Sequence[str] | None = None) -> list[Arrival]:
-        """The oldest arrival or, given keys, all of those. Nothing, if they have not come."""
+    def take(self, step: int, wanted: int) -> list[Arrival]:
+        """Up to the `wanted`-th that can be trained on: those nearest to going stale first, then by lot.
+
+        The order of arrival would favour short episodes, and that of the keys some hosts. This way a group
+        has its chance however long it took, and when there are too many, they all have the same.
+        """
         with self._lock:
-            keys = list(self._pending)[:1] if keys is None else keys
-            return (
-                [self._pending.pop(key) for key in keys] if all(key in self._pending for key in keys) else []
+            taken = []
+            for arrival in sorted(self._pending.values(), key=lambda a: (a.oldest_step, a.hash)):
+                if not wanted:
+                    break
+                taken.append(self._pending.pop(arrival.key))
+                wanted -= self.verdict(arrival, step) == TRAINED
+            return taken
+
+    def take_all(self, keys: Sequence[str]) -> list[Arrival]:
+        """Nothing, until they have all come."""
+        with self._lock:
+            return [self._pending.pop(key) for key in keys] if self._pending.keys() >= set(keys) else []
+
+    def _window(self, step: int) -> int:
+        # Looking past the bound lets stale groups be counted.
+        return self._history.first_since(step - 2 * (self._plan.train.max_staleness + 1))
+
+    def _load(self, key: str) -> Arrival:
+        plan = self._plan
+        try:
+            require(layout.is_group(key), "its name is not a group's")
+            data = documents.need(self._store, key, GROUP_BYTES)
+            group = decode_group(data, "it")
+            max_kept = plan.sampling.max_kept if plan.sampling.top_p < 1 else 0
+            check_group(group, vocab_size=plan.vocab_size, context=plan.context, max_kept=max_kept)
+            oldest, newest = int(group.versions.min()), int(group.versions.max())
+            require(
+                oldest >= 0 and newest < len(self._history), "it names a version that was never published"
             )
+            oldest_step = self._history[oldest].step
+        except InputError as error:
+            say(f"Setting aside {key}: {error}")
+            return Arrival(key, "", None)
+        return Arrival(key, documents.content_hash(data), group, oldest_step, has_signal(_rewards(group)))

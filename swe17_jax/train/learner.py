@@ -6,7 +6,6 @@ import math
 from collections.abc import Sequence
 
 import jax
-import jax.numpy as jnp
 import numpy as np
 import optax
 from flax.traverse_util import flatten_dict
@@ -19,8 +18,9 @@ from swe17_jax.model.transformer import Params, Transformer, muon_matrices, para
 from swe17_jax.options import option
 from swe17_jax.recipe.orthogonal import muon
 from swe17_jax.sharding import sharding
+from swe17_jax.sync.chunks import PUBLISHED, Weights, to_host
 from swe17_jax.train.packing import Batch, Example, Rows, pack
-from swe17_jax.train.step import Loss, TrainState, published, train_step
+from swe17_jax.train.step import Loss, TrainState, train_step
 
 _MIN_ROW = 256  # shorter rows would repeat a group's prompt too often
 
@@ -132,11 +132,10 @@ class Learner:
             self.state, metrics = self.train_step(self.state, batch)
         return {name: float(value) for name, value in jax.device_get(metrics).items()}
 
-    def weights(self) -> dict[str, np.ndarray]:
+    @property
+    def masters(self) -> dict[str, jax.Array]:
+        return flatten_dict(self.state.params, sep="/")
+
+    def weights(self) -> Weights:
         """What is published: the masters' bfloat16 rounding, in host memory."""
-        return {
-            name: np.asarray(_to_bfloat16(x)) for name, x in flatten_dict(self.state.params, sep="/").items()
-        }
-
-
-_to_bfloat16 = jax.jit(functools.partial(published, dtype=jnp.bfloat16))
+        return to_host(self.masters, PUBLISHED)

@@ -1,54 +1,80 @@
 """The ledger: everything that a step depends on, written before the step."""
 
 import dataclasses
-from collections.abc import Sequence
+from collections.abc import Iterator, Sequence
 from typing import Any
 
 from swe17_jax.errors import Error, require
+from swe17_jax.parallel import in_threads
 from swe17_jax.protocols import Store
 from swe17_jax.recipe.objective import advantages
 from swe17_jax.records import Group
 from swe17_jax.store import documents, layout
-from swe17_jax.store.groups import decode_group
+from swe17_jax.store.groups import GROUP_BYTES, decode_group
 from swe17_jax.train.packing import Example, from_segment
+
+
+@dataclasses.dataclass(frozen=True)
+class Trained:
+    key: str
+    hash: str
+    rewards: list[float]  # of its scored episodes
+
+
+@dataclasses.dataclass(frozen=True)
+class Dropped:
+    key: str
+    reason: str
+    lengths: list[int]  # of its episodes
 
 
 @dataclasses.dataclass(frozen=True)
 class Entry:
     step: int  # the step that this makes, from 1
     epoch: int
-    trained: list[dict[str, Any]]  # in order: each group's "key", "hash", and its scored episodes' "rewards"
-    dropped: list[dict[str, Any]]  # "key", "reason", and its episodes' "lengths"
+    trained: list[Trained]  # in order
+    dropped: list[Dropped]
     settings: dict[str, Any]  # the flags, topology and library versions that the result depends on
-    observed: dict[str, float]  # the metrics that come from the groups alone
+    observed: dict[str, int | float]  # the metrics that come from the groups alone
 
     @property
     def keys(self) -> list[str]:
-        return [group["key"] for group in (*self.trained, *self.dropped)]
+        return [group.key for group in self.trained] + [group.key for group in self.dropped]
 
 
-def read_ledger(store: Store) -> list[Entry]:
-    entries = [
-        documents.decode(Entry, documents.need(store, key), store.url(key))
-        for key in store.list(layout.LEDGER)
-    ]
-    for step, entry in enumerate(entries, 1):
-        require(entry.step == step, f"{store.url(layout.ledger(step))} is missing")
-    return entries
+def count_steps(store: Store) -> int:
+    return documents.count(lambda index: store.get(layout.ledger(index + 1)) is not None)
 
 
-def append(store: Store, entry: Entry) -> None:
-    if not store.create(layout.ledger(entry.step), documents.encode(entry)):
+def read_entry(store: Store, step: int) -> Entry:
+    key = layout.ledger(step)
+    entry = documents.decode(Entry, documents.need(store, key), store.url(key))
+    require(entry.step == step, f"{store.url(key)} is of another step")
+    return entry
+
+
+def read_ledger(store: Store, after: int = 0, until: int | None = None) -> Iterator[Entry]:
+    last = count_steps(store) if until is None else until
+    return in_threads(lambda step: read_entry(store, step), range(after + 1, last + 1))
+
+
+def append(store: Store, entry: Entry) -> bool:
+    """False if a trainer that this one deposed got its own entry in first. That one then stands."""
+    if store.create(layout.ledger(entry.step), documents.encode(entry)):
+        return True
+    if read_entry(store, entry.step).epoch >= entry.epoch:
         raise Error(f"another trainer has taken step {entry.step} of this run")
+    return False
 
 
 def load_groups(store: Store, entry: Entry) -> list[Group]:
-    groups = []
-    for trained in entry.trained:
-        data, url = documents.need(store, trained["key"]), store.url(trained["key"])
-        require(documents.content_hash(data) == trained["hash"], f"{url} has changed since step {entry.step}")
-        groups.append(decode_group(data, url))
-    return groups
+    def load(trained: Trained) -> Group:
+        require(layout.is_group(trained.key), f"{store.url(layout.ledger(entry.step))} is damaged")
+        data, url = documents.need(store, trained.key, GROUP_BYTES), store.url(trained.key)
+        require(documents.content_hash(data) == trained.hash, f"{url} has changed since step {entry.step}")
+        return decode_group(data, url)
+
+    return list(in_threads(load, entry.trained))
 
 
 def examples(
@@ -62,3 +88,8 @@ def examples(
         for episode, advantage in zip(group.scored, advantages(own, lengths, baseline), strict=True):
             found += [from_segment(segment, advantage, replay) for segment in episode.segments]
     return found, sampled_tokens
+
+
+def describe_changes(old: dict[str, Any], new: dict[str, Any]) -> list[str]:
+    """Between two entries' settings."""
+    return [f"{name} was {old.get(name)!r} and is {x!r}" for name, x in new.items() if old.get(name) != x]

@@ -4,12 +4,12 @@ from collections.abc import Mapping, Sequence
 
 import numpy as np
 
-from swe17_jax.sync.manifest import Manifest
+from swe17_jax.sync.history import History
 from swe17_jax.train.intake import INVALID, NO_SIGNAL, STALE, TRAINED, Arrival
 
 
 def observe(
-    judged: Mapping[str, Sequence[Arrival]], step: int, manifests: Sequence[Manifest], vocab_size: int
+    judged: Mapping[str, Sequence[Arrival]], step: int, history: History, vocab_size: int
 ) -> dict[str, float]:
     """`judged` holds the groups taken for the update from the weights after `step`, by verdict."""
     groups = {verdict: [a.group for a in arrivals if a.group] for verdict, arrivals in judged.items()}
@@ -25,12 +25,13 @@ def observe(
         "kept/singleton_frac": np.mean(sizes == 1),
         "kept/capped_frac": np.concatenate([s.capped for s in samples]).mean(),
         "staleness/mean": np.average(
-            [step - manifests[version].step for version in versions], weights=counts
+            [step - history[int(version)].step for version in versions], weights=counts
         ),
         "episode/tokens": np.mean([episode.length for episode in episodes]),
         "episode/turns": np.mean([episode.turns for episode in episodes]),
         "episode/compactions": np.mean([len(episode.segments) - 1 for episode in episodes]),
         "episode/errors": sum(episode.score is None for episode in episodes),
+        "sync/pause_s": max(group.pause_s for own in groups.values() for group in own),
         **{f"groups/{verdict}": len(judged[verdict]) for verdict in (TRAINED, STALE, NO_SIGNAL, INVALID)},
     }
     if groups[STALE]:  # beside episode/tokens, this shows whether the bound is removing the long episodes

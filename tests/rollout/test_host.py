@@ -6,6 +6,7 @@ import threading
 import ml_dtypes
 import numpy as np
 import pytest
+from swe17_jax.sync.manifest import SyncConfig
 
 from swe17_jax.rollout import host
 from swe17_jax.rollout.play import RolloutConfig
@@ -13,7 +14,6 @@ from swe17_jax.store import documents, layout
 from swe17_jax.store.folder import FolderStore
 from swe17_jax.store.heartbeat import FINISHED, TrainerStatus, read_hosts
 from swe17_jax.store.results import Evaluation
-from swe17_jax.sync.manifest import SyncConfig
 from swe17_jax.sync.publisher import Publisher
 from swe17_jax.tasks.arithmetic import arithmetic_tasks
 from tests.groups import episode, segment

@@ -12,6 +12,7 @@ import types
 import jax
 import numpy as np
 import pytest
+from swe17_jax.sync.manifest import History
 from tensorboardX.proto.event_pb2 import Event
 
 from swe17_jax.model import load_model
@@ -19,7 +20,6 @@ from swe17_jax.report.metrics import read_metrics
 from swe17_jax.run import preset, run, tiny
 from swe17_jax.run.config import DeviceConfig
 from swe17_jax.store.folder import FolderStore
-from swe17_jax.sync.manifest import History
 from swe17_jax.tasks.arithmetic import arithmetic_tasks
 from swe17_jax.tasks.files import dump_tasks
 from swe17_jax.train.ledger import read_ledger

@@ -6,6 +6,7 @@ import threading
 
 import numpy as np
 import pytest
+from swe17_jax.sync.manifest import History, SyncConfig
 
 from swe17_jax.errors import Error, InputError
 from swe17_jax.recipe.objective import LossConfig
@@ -15,7 +16,6 @@ from swe17_jax.store import documents, layout
 from swe17_jax.store.folder import FolderStore
 from swe17_jax.store.groups import encode_group
 from swe17_jax.store.heartbeat import Periodic, TrainerStatus
-from swe17_jax.sync.manifest import History, SyncConfig
 from swe17_jax.train.learner import Learner, OptimizerConfig
 from swe17_jax.train.ledger import read_ledger
 from swe17_jax.train.loop import Plan, TrainConfig, Trainer, claim_epoch

@@ -1,0 +1,57 @@
+"""Keeps an engine at a published version, and asks the trainer for a snapshot when it cannot."""
+
+import asyncio
+import time
+
+from swe17_jax.errors import Error
+from swe17_jax.progress import say
+from swe17_jax.protocols import Engine, Store
+from swe17_jax.store import documents, layout
+from swe17_jax.sync.cache import Cache
+from swe17_jax.sync.codec import DeltaError
+from swe17_jax.sync.history import Manifest, Note
+from swe17_jax.sync.subscriber import Subscriber
+
+_REQUESTS_IN_A_ROW = 3  # after that the fault is this host's, and more snapshots would be wasted
+
+
+class Follower:
+    def __init__(self, store: Store, engine: Engine, host: str, cache: Cache | None = None) -> None:
+        self._store, self._engine, self._host = store, engine, host
+        self._subscriber = Subscriber(store, cache)
+        self._requests: set[str] = set()  # since it last reached the latest version
+        self.history = self._subscriber.history
+        self.held: Manifest | None = None  # by the engine
+        self.fetch_s = self.pause_s = 0.0  # of the last update
+        self.stuck = ""  # why it cannot reach the latest version
+
+    async def move_to(self, version: int) -> bool:
+        """The engine goes on generating until all is fetched and verified. False leaves it as it was."""
+        if self.held and self.held.version == version:
+            return True
+        started, subscriber = time.monotonic(), self._subscriber
+        is_latest = version == len(self.history) - 1
+        try:
+            await asyncio.to_thread(subscriber.advance, version)
+        except DeltaError as error:
+            if is_latest:
+                await asyncio.to_thread(self._ask_for_a_snapshot, error)
+            return False
+        pause_s = await self._engine.update(subscriber.weights, version, subscriber.take_changes())
+        self.pause_s = pause_s if self.held else 0.0  # the first load holds nothing up
+        self.held, self.fetch_s = subscriber.held, time.monotonic() - started
+        if is_latest:
+            self._requests, self.stuck = set(), ""
+        return True
+
+    def _ask_for_a_snapshot(self, error: DeltaError) -> None:
+        self.stuck = str(error)
+        # With no folder at fault, it is a manifest.
+        culprit = next(reversed(self._subscriber.broken), layout.weights(len(self.history) - 1, 0, 0))
+        key = layout.request(culprit)
+        if key not in self._requests:
+            if len(self._requests) == _REQUESTS_IN_A_ROW:
+                raise Error(f"{_REQUESTS_IN_A_ROW} new snapshots have not helped this host: {error}")
+            self._requests.add(key)
+            say(f"Waiting for the trainer to publish a snapshot, since {error}")
+            self._store.create(key, documents.encode(Note(self._host)))

@@ -1,0 +1,88 @@
+"""A rollout host as a process of its own."""
+
+import asyncio
+import dataclasses
+import threading
+import time
+
+from swe17_jax.engine.jax_engine import EngineConfig
+from swe17_jax.errors import require
+from swe17_jax.options import option, override
+from swe17_jax.progress import bar, say
+from swe17_jax.protocols import Store
+from swe17_jax.run.config import DeviceConfig
+from swe17_jax.run.roles import make_host
+from swe17_jax.run.stored import read_stored, stored_config
+from swe17_jax.run.stores import RUN_DIR_HELP, open_store
+from swe17_jax.run.supervisor import supervise
+from swe17_jax.sandbox import SandboxConfig, check_sandbox
+from swe17_jax.sharding import make_mesh
+from swe17_jax.store import documents, layout
+from swe17_jax.store.results import RunRecord
+from swe17_jax.sync.cache import Cache
+from swe17_jax.sync.history import History, is_done
+
+_REMIND_S = 60
+
+
+@dataclasses.dataclass(frozen=True)
+class HostConfig:
+    """What belongs to this machine. The rest is read from the run."""
+
+    run_dir: str = option("", RUN_DIR_HELP)
+    cache_dir: str = option("", "A folder that nearby hosts share, so that one of them downloads each delta.")
+    cache_gb: float = option(50.0, "The cache's oldest entries are deleted beyond this size.")
+    poll_s: float = option(0.0, "Seconds between looks at the store. 0: 0.03 for a folder, 1 for a bucket.")
+    engine: EngineConfig = dataclasses.field(default_factory=EngineConfig)
+    sandbox: SandboxConfig = dataclasses.field(default_factory=SandboxConfig)
+    devices: DeviceConfig = dataclasses.field(default_factory=DeviceConfig)
+
+    def __post_init__(self) -> None:
+        require(self.cache_gb > 0, "cache_gb must be above 0")
+        require(self.poll_s >= 0, "poll_s must be at least 0")
+
+
+def await_run(config: HostConfig) -> HostConfig:
+    """Checks this machine, waits for the run, and returns the defaults that the run sets."""
+    store = open_store(config.run_dir)
+    check_sandbox(config.sandbox)
+    make_mesh(config.devices.model_parallel)
+    _open_cache(config)
+    run = stored_config(_await_record(store), config.run_dir)
+    return HostConfig(engine=run.engine, devices=DeviceConfig(run.devices.dtype))
+
+
+def rollout(config: HostConfig) -> None:
+    """Plays for a run that exists, until it is done."""
+    store, stop = open_store(config.run_dir), threading.Event()
+    run = read_stored(store, config.run_dir)
+    if is_done(store, run.config.steps, History(store).refresh()):
+        say(f"The run in {config.run_dir} has finished its {run.config.steps} steps")
+        return
+    own = {"engine": config.engine, "sandbox": config.sandbox, "devices": config.devices}
+    run = dataclasses.replace(run, config=override(run.config, own | {"sync.poll_s": config.poll_s}))
+    host = make_host(store, run, _open_cache(config))
+    with bar(
+        f"Host {host.name}", run.config.steps, bar_format="{desc}: step {n}{postfix}", miniters=0
+    ) as line:
+
+        def show() -> None:
+            status = host.status()
+            line.set_postfix_str(f"{status.tokens_per_s:.0f} tokens/s, {status.activity}", refresh=False)
+            line.update((status.step or 0) - line.n)
+
+        supervise([lambda: asyncio.run(host.serve(stop))], show, 0.25, stop, "Leaving the run")
+
+
+def _open_cache(config: HostConfig) -> Cache | None:
+    return Cache(config.cache_dir, config.cache_gb * 1e9) if config.cache_dir else None
+
+
+def _await_record(store: Store) -> RunRecord:
+    waited = 0
+    while (record := documents.read(store, layout.RUN, RunRecord)) is None:
+        if waited % _REMIND_S == 0:
+            say(f"Waiting for a trainer to start a run in {store.url('')}")
+        time.sleep(1)
+        waited += 1
+    return record

@@ -1,0 +1,74 @@
+"""Recomputes a run from its ledger, and compares the result with what was published."""
+
+import collections
+import dataclasses
+from collections.abc import Callable
+from typing import Any
+
+import jax
+
+from swe17_jax.errors import require
+from swe17_jax.progress import bar
+from swe17_jax.protocols import Store
+from swe17_jax.sync.chunks import PUBLISHED, digest
+from swe17_jax.sync.history import History
+from swe17_jax.train import checkpoints, ledger
+from swe17_jax.train.learner import Learner
+from swe17_jax.train.plan import Plan, take_step
+
+
+@dataclasses.dataclass(frozen=True)
+class Audit:
+    from_step: int
+    to_step: int
+    digest: str  # of the recomputed weights after `to_step`
+    matches: bool
+    problems: list[str]  # why it does not match
+    differences: list[str]  # between the ledger's settings and those that this machine could give
+
+
+def audit(
+    store: Store, from_step: int | None, set_up: Callable[[dict[str, Any]], tuple[Plan, Learner]]
+) -> Audit:
+    """From a checkpoint, by default the earliest, to the latest version.
+
+    `set_up` takes an entry's settings, and comes as near to them as it can.
+    """
+    history = History(store)
+    latest, kept = history.refresh(), {c.step: c for c in checkpoints.list_checkpoints(store)}
+    require(latest and kept, f"the run in {store.url('')} has no checkpoint and version to replay yet")
+    assert latest is not None
+    first = min(kept) if from_step is None else from_step
+    require(first in kept, f"there is no checkpoint of step {first}; there are: {sorted(kept)}")
+    # Where a restarted trainer published a step again, the later version stands.
+    published = {history[v].step: history[v].digest for v in range(history.first_since(first), len(history))}
+    entries = list(ledger.read_ledger(store, first, latest.step))
+
+    settings = entries[0].settings if entries else {}
+    plan, learner = set_up(settings)
+    learner.state = checkpoints.restore(store, kept[first], learner.abstract_state)
+    differing: list[int] = []
+    differences: dict[str, None] = {}  # a set that keeps its order
+    with bar("Replaying", len(entries), unit="step") as progress:
+        for entry in entries:
+            if entry.settings != settings:
+                state, settings = learner.state, entry.settings
+                plan, learner = set_up(settings)
+                learner.state = jax.device_put(
+                    state, jax.tree.map(lambda x: x.sharding, learner.abstract_state)
+                )
+            differences |= dict.fromkeys(ledger.describe_changes(settings, plan.settings))
+            take_step(store, plan, learner, entry)
+            if entry.step in published and digest(learner.masters, PUBLISHED) != published[entry.step]:
+                differing.append(entry.step)
+            progress.update()
+
+    problems = [] if entries else [f"no step was published after checkpoint {first}, so none was replayed"]
+    if differing:
+        problems.append(
+            f"{len(differing)} steps give other weights than were published, first {differing[0]}"
+        )
+    uses = collections.Counter(group.key for entry in entries for group in entry.trained)
+    problems += [f"{key} was trained on {count} times" for key, count in uses.items() if count > 1]
+    last = entries[-1].step if entries else first
+    return Audit(first, last, digest(learner.masters, PUBLISHED), not problems, problems, list(differences))

@@ -1,0 +1,87 @@
+"""Gathers the groups for the next step."""
+
+from collections.abc import Callable
+
+from swe17_jax.errors import Error
+from swe17_jax.protocols import Store
+from swe17_jax.store import layout
+from swe17_jax.sync.history import History
+from swe17_jax.train.intake import INVALID, NO_SIGNAL, STALE, TRAINED, Arrival, Intake
+from swe17_jax.train.ledger import Dropped, Entry, Trained, read_entry
+from swe17_jax.train.observe import observe
+from swe17_jax.train.plan import Plan
+
+
+class NoSignal(Error):
+    """Too many groups in a row could not be trained on."""
+
+
+class Chooser:
+    def __init__(self, store: Store, history: History, plan: Plan, steps: int) -> None:
+        """`steps` is the length of the ledger."""
+        self._history, self._plan = history, plan
+        self.intake = Intake(store, history, plan, steps)
+        self.missing = 0  # how many groups it is waiting for
+        self.wave: tuple[int, int, int] | None = None  # what it has ordered, in lockstep
+        taken = read_entry(store, steps).keys if steps and plan.lockstep else []
+        self._next_number = max((int(key.rpartition("-")[2]) + 1 for key in taken), default=0)
+
+    def choose(self, step: int, epoch: int, wait: Callable[[], bool]) -> Entry | None:
+        """The entry that follows `step`. None if `wait`, which is called between looks, says to stop."""
+        config = self._plan.train
+        judged: dict[str, list[Arrival]] = {TRAINED: [], STALE: [], NO_SIGNAL: [], INVALID: []}
+        fruitless: list[Arrival] = []
+        try:
+            while missing := config.groups_per_step - len(judged[TRAINED]):
+                keys = self._order_wave(step, missing) if self._plan.lockstep else None
+                while not (found := self.intake.take_all(keys) if keys else self.intake.take(step, missing)):
+                    self.missing = missing
+                    if wait():
+                        return None
+                for arrival in found:
+                    verdict = self.intake.verdict(arrival, step)
+                    judged[verdict].append(arrival)
+                    if verdict == TRAINED:
+                        fruitless.clear()
+                    elif verdict != STALE:  # fresh ones are sure to come while the trainer waits
+                        fruitless.append(arrival)
+                if len(fruitless) >= config.patience:
+                    raise NoSignal(_explain(fruitless, step))
+        finally:
+            self.missing, self.wave = 0, None
+        return Entry(
+            step=step + 1,
+            epoch=epoch,
+            trained=[Trained(arrival.key, arrival.hash, arrival.rewards) for arrival in judged[TRAINED]],
+            dropped=[
+                Dropped(
+                    arrival.key, verdict, [e.length for e in arrival.group.episodes] if arrival.group else []
+                )
+                for verdict in (STALE, NO_SIGNAL, INVALID)
+                for arrival in judged[verdict]
+            ],
+            settings=self._plan.settings,
+            observed=observe(judged, step, self._history, self._plan.vocab_size),
+        )
+
+    def _order_wave(self, step: int, count: int) -> list[str]:
+        """Asks for exactly the groups that are missing, so that none is left over to go stale."""
+        every = self._plan.sync.publish_every
+        played_step = max(step - self._plan.train.lockstep_lag, 0) // every * every
+        version = next(m.version for m in reversed(self._history) if m.step <= played_step)
+        first, self._next_number = self._next_number, self._next_number + count
+        self.wave = version, first, count
+        return [layout.group(version, layout.LOCKSTEP_HOST, first + i) for i in range(count)]
+
+
+def _explain(fruitless: list[Arrival], step: int) -> str:
+    invalid = sum(arrival.group is None for arrival in fruitless)
+    counts = {NO_SIGNAL: len(fruitless) - invalid, INVALID: invalid}
+    rewards = [reward for arrival in fruitless for reward in arrival.rewards]
+    mean = f"; their mean reward is {sum(rewards) / len(rewards):.2f}" if rewards else ""
+    return (
+        f"none of the last {len(fruitless)} groups could be trained on "
+        f"({', '.join(f'{count} {verdict}' for verdict, count in counts.items() if count)}{mean}). "
+        "A group has no signal when its episodes all score alike: the tasks may be too hard or too easy for "
+        f"this model. --steps={step} ends the run here, and a larger --train.patience goes on"
+    )

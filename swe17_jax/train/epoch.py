@@ -1,0 +1,30 @@
+"""Each start of the trainer claims the next epoch, which deposes every earlier trainer."""
+
+import dataclasses
+import time
+
+from swe17_jax.errors import Error
+from swe17_jax.protocols import Store
+from swe17_jax.store import documents, layout
+
+
+@dataclasses.dataclass(frozen=True)
+class _Claim:
+    time: float
+
+
+class Epoch:
+    def __init__(self, store: Store) -> None:
+        self._store = store
+        self.deposed = False  # as far as `check` has seen
+        self.number = documents.count(self._is_claimed)
+        while not store.create(layout.trainer(self.number), documents.encode(_Claim(time.time()))):
+            self.number += 1
+
+    def check(self) -> None:
+        self.deposed = self.deposed or self._is_claimed(self.number + 1)
+        if self.deposed:
+            raise Error("another trainer has taken over this run")
+
+    def _is_claimed(self, number: int) -> bool:
+        return self._store.get(layout.trainer(number)) is not None

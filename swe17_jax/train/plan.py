@@ -1,0 +1,66 @@
+"""The part of a run's config that the trainer needs."""
+
+import dataclasses
+from typing import Any
+
+from swe17_jax.errors import require
+from swe17_jax.options import option
+from swe17_jax.protocols import Store
+from swe17_jax.recipe.objective import LossConfig
+from swe17_jax.recipe.sampling import SamplingConfig
+from swe17_jax.sync.config import SyncConfig
+from swe17_jax.train import ledger
+from swe17_jax.train.learner import Learner
+from swe17_jax.train.step import replays
+
+
+@dataclasses.dataclass(frozen=True)
+class TrainConfig:
+    groups_per_step: int = option(8, "Groups with signal in each optimizer step.")
+    max_staleness: int = option(4, "A group whose oldest token is more optimizer steps behind is dropped.")
+    lockstep_lag: int = option(0, "With --lockstep, how many steps the rollouts' weights are behind.")
+    checkpoint_every: int = option(25, "Steps between checkpoints. The steps since one are redone on resume.")
+    patience: int = option(256, "Give up after this many groups in a row that are invalid or have no signal.")
+    prune: bool = option(
+        False,
+        "Delete checkpoint 0, and the groups from before the last two checkpoints. Replay starts there.",
+    )
+
+    def __post_init__(self) -> None:
+        for name, least in [
+            ("groups_per_step", 1),
+            ("max_staleness", 0),
+            ("lockstep_lag", 0),
+            ("checkpoint_every", 1),
+            ("patience", 1),
+        ]:
+            require(getattr(self, name) >= least, f"train.{name} must be at least {least}")
+
+
+@dataclasses.dataclass(frozen=True)
+class Plan:
+    steps: int
+    eval_every: int
+    lockstep: bool
+    train: TrainConfig
+    sync: SyncConfig
+    sampling: SamplingConfig
+    loss: LossConfig
+    vocab_size: int
+    context: int
+    settings: dict[str, Any]  # for the ledger
+
+    def publishes(self, step: int) -> bool:
+        return step % self.sync.publish_every == 0 or step == self.steps
+
+    def pins(self, step: int) -> bool:
+        """Whether a version of this step is to be evaluated."""
+        every = self.eval_every
+        return step in (0, self.steps) or (every > 0 and step % every < self.sync.publish_every)
+
+
+def take_step(store: Store, plan: Plan, learner: Learner, entry: ledger.Entry) -> dict[str, float]:
+    """A new step, a redone one and a replayed one all read their groups back here, so they cannot differ."""
+    groups, rewards = ledger.load_groups(store, entry), [group.rewards for group in entry.trained]
+    examples = ledger.examples(groups, rewards, plan.loss.baseline, replays(plan.sampling, plan.loss))
+    return learner.step(learner.pack(*examples))
