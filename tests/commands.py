@@ -8,9 +8,9 @@ import sys
 from swe17_jax.cli import dispatch
 
 
-def start(*args, **options):
+def start(*args, environment=None, **options):
     """A process of its own, which has one CPU device and may not use the hub."""
-    environment = os.environ | {"JAX_PLATFORMS": "cpu", "HF_HUB_OFFLINE": "1"}
+    environment = os.environ | {"JAX_PLATFORMS": "cpu", "HF_HUB_OFFLINE": "1"} | (environment or {})
     command = [sys.executable, "-m", "swe17_jax", *map(str, args)]
     return subprocess.Popen(command, env=environment, text=True, stdout=subprocess.PIPE, **options)
 

@@ -37,9 +37,10 @@ def workspace(tmp_path, monkeypatch):
     monkeypatch.setattr(huggingface_hub, "snapshot_download", no_hub)
     monkeypatch.chdir(tmp_path)
     write_tiny_model(tmp_path / "model", files=byte_tokenizer_files(), vocab_size=320)
-    (tmp_path / "gpt").mkdir()
     for name, text in {
         "gpt/config.json": '{"model_type": "gpt2"}',
+        "later/run.json": '{"format": 2}',
+        "foreign/run.json": '{"name": "theirs"}',
         "good": f"{task('a')}\n{task('b')}\n",
         "empty": "",
         "cut": f"{task('a')}\n{task('b')[:-9]}",
@@ -48,6 +49,7 @@ def workspace(tmp_path, monkeypatch):
         "long": f"{task('a')}\n{task('b', prompt='word ' * 900)}",
         "unsolved": f"{task('a', solution={'calc.py': ''})}\n{task('b', solution={'calc.py': ''})}",
     }.items():
+        (tmp_path / name).parent.mkdir(exist_ok=True)
         (tmp_path / name).write_text(text)
 
 
@@ -76,6 +78,18 @@ def workspace(tmp_path, monkeypatch):
         ("run --devices.model_parallel=3", "does not divide"),
         ("run --run_dir=good", "is a file"),
         ("run --flagfile=absent", "absent"),
+        ("run --run_dir=s3://bucket/run", "neither a folder nor gs://"),
+        ("train --run_dir=gs://", "not of the form gs://bucket"),
+        ("train --tasks=cut", "line 2"),
+        ("train --sync.codec=zip", "zip"),
+        ("rollout", "--run_dir is required"),
+        ("rollout --run_dir=absent --steps=3", "steps"),
+        ("rollout --run_dir=absent --cache_dir=good", "--cache_dir cannot be used"),
+        ("rollout --run_dir=absent --devices.model_parallel=3", "does not divide"),
+        ("rollout --run_dir=later", "has format 2, and this swe17 reads format 1"),
+        ("train --run_dir=later", "has format 2"),
+        ("replay --run_dir=foreign", "run.json was not written by swe17"),
+        ("replay --run_dir=absent", "no run"),
         ("status", "--run_dir is required"),
         ("status --run_dir=absent", "no run"),
         ("report --run_dir=model --json", "no run"),
@@ -96,6 +110,12 @@ def test_bad_input_gets_a_short_message_and_writes_nothing(arguments, cause, tmp
     assert cause in message
     assert len(message) < 400
     assert set(tmp_path.rglob("*")) == before
+
+
+@pytest.mark.parametrize("command", ["train", "rollout", "status", "replay"])
+def test_a_missing_bucket_is_named(command, bucket, capsys):
+    status, _, err = call(capsys, command, "--run_dir=gs://absent/run")
+    assert (status, "gs://absent/run: there is no such bucket" in err) == (1, True)
 
 
 def test_without_bubblewrap_the_message_names_the_flag(monkeypatch, capsys):

@@ -1,32 +1,38 @@
-"""The host against a scripted trainer."""
+"""Hosts against a scripted trainer."""
 
 import asyncio
 import threading
+import time
 
 import ml_dtypes
 import numpy as np
 import pytest
-from swe17_jax.sync.manifest import SyncConfig
 
-from swe17_jax.rollout import host
+from swe17_jax.errors import Error, InputError, StoreError
+from swe17_jax.report.status import read_status
+from swe17_jax.rollout.host import Assignment, Host
 from swe17_jax.rollout.play import RolloutConfig
 from swe17_jax.store import documents, layout
 from swe17_jax.store.folder import FolderStore
-from swe17_jax.store.heartbeat import FINISHED, TrainerStatus, read_hosts
-from swe17_jax.store.results import Evaluation
+from swe17_jax.store.heartbeat import FINISHED, STOPPED, HostStatus, Periodic, TrainerStatus, read_hosts
+from swe17_jax.store.results import Evaluation, RunRecord, StepMetrics
+from swe17_jax.sync.config import SyncConfig
+from swe17_jax.sync.history import Note
 from swe17_jax.sync.publisher import Publisher
 from swe17_jax.tasks.arithmetic import arithmetic_tasks
 from tests.groups import episode, segment
 
 TRAIN, HELD_OUT = arithmetic_tasks()
+STEPS = 5
 
 
 class Player:
-    """An engine and an agent whose score is the value of the one weight."""
+    """An engine and an agent whose score is the value of the first weight."""
 
-    paused = None
+    paused = version = None
+    evaluated = 0
 
-    async def update(self, weights, version):
+    async def update(self, weights, version, changes=None):
         self.weight, self.version = float(weights["w"][0]), version
         return 0.25
 
@@ -35,30 +41,53 @@ class Player:
 
     async def play(self, task, seed):
         await asyncio.sleep(0.002)
+        self.evaluated += task in HELD_OUT
         return episode(self.weight, segment(np.random.default_rng(seed), 2, version=self.version))
 
 
 class Scene:
     def __init__(self, folder):
-        self.store, self.player = FolderStore(folder), Player()
-        self.publisher = Publisher(self.store, 0)
+        self.store, self.stop = FolderStore(folder), threading.Event()
+        self.players = [Player() for _ in range(3)]
+        self.player, self.publisher = self.players[0], Publisher(self.store, 0, SyncConfig())
+        self.store.put(layout.RUN, documents.encode(RunRecord({"steps": STEPS}, {}, 64, 8)))
 
-    def publish(self, *steps):
+    def publish(self, *steps, value=None):
         for step in steps:
-            self.publisher.publish(step, lambda step=step: {"w": np.array([step], ml_dtypes.bfloat16)})
+            weights = np.random.default_rng(0).normal(size=2000).astype(ml_dtypes.bfloat16)
+            weights[0] = value or step
+            self.publisher.publish(step, {"w": weights}, pinned=step % 2 == 0 or step == STEPS)
+            self.store.put(layout.metrics(step), documents.encode(StepMetrics(step, {})))
 
-    def beat(self, full, activity=""):
-        self.store.put(layout.TRAINER_STATUS, documents.encode(TrainerStatus(0, 5, activity, full, None)))
+    def damage(self, version):
+        self.store.put(f"{self.publisher.history[version].folder}/00000000", b"junk")
 
-    def serve(self, script):
-        rollout, sync = RolloutConfig(2, eval_every=2, eval_samples=2), SyncConfig(poll_s=0.01)
-        job = host.Assignment(5, 0, False, 2, rollout, sync, TRAIN, HELD_OUT[:3])
+    def beat(self, full=False, activity="", epoch=0, step=0):
+        status = TrainerStatus(epoch, step, activity, full, None, time.time())
+        self.store.put(layout.TRAINER_STATUS, documents.encode(status))
 
-        async def both():
-            serving = host.Host(self.store, job, self.player, self.player).serve(threading.Event())
-            await asyncio.wait_for(asyncio.gather(serving, script()), 60)
+    def groups(self, version):
+        return self.store.list(layout.numbered(layout.GROUPS, version))
 
-        asyncio.run(both())
+    def evaluations(self):
+        found = (documents.read(self.store, key, Evaluation) for key in self.store.list(layout.EVALS))
+        return [(each.step, *set(np.ravel(each.scores))) for each in found]
+
+    def serve(self, script=None, hosts=1, silence_s=60):
+        """Until the run is done, or the script ends."""
+        sync = SyncConfig(poll_s=0.01, silence_s=silence_s)
+        job = Assignment(0, False, 2, RolloutConfig(2, eval_samples=2), sync, TRAIN, HELD_OUT[:3])
+
+        async def direct():
+            if script:
+                await script()
+                self.stop.set()
+
+        async def together():
+            serving = [Host(self.store, job, each, each).serve(self.stop) for each in self.players[:hosts]]
+            await asyncio.wait_for(asyncio.gather(*serving, direct()), 60)
+
+        asyncio.run(together())
 
 
 async def until(condition):
@@ -71,31 +100,137 @@ def scene(tmp_path):
     return Scene(tmp_path)
 
 
-def test_a_late_host_evaluates_each_pinned_version_with_its_own_weights(scene):
+def test_late_hosts_evaluate_each_pinned_version_once_with_its_own_weights(scene):
     scene.publish(*range(6))
     scene.beat(full=True, activity=FINISHED)
-    scene.serve(lambda: asyncio.sleep(0))
-    found = [documents.read(scene.store, key, Evaluation) for key in scene.store.list(layout.EVALS)]
-    assert [(e.step, e.scores) for e in found] == [(step, [[step] * 2] * 3) for step in (0, 2, 4, 5)]
-    (status,) = read_hosts(scene.store, 0)
-    assert (status.version, status.digest, status.pause_s) == (5, scene.publisher.latest.digest, 0.25)
+    scene.serve(hosts=3)
+    assert scene.evaluations() == [(0, 0), (2, 2), (4, 4), (5, 5)]
+    assert sum(player.evaluated for player in scene.players) == 4 * 3 * 2
+    assert [(host.version, host.digest) for host in read_hosts(scene.store, 0)] == [
+        (5, scene.publisher.latest.digest)
+    ] * 3
+    assert [player.weight for player in scene.players] == [5] * 3
 
 
-def test_it_plays_only_while_the_trainer_is_alive_and_short_of_groups(scene, monkeypatch, capsys):
+@pytest.mark.parametrize(("activity", "silence_s"), [("evaluating", 1), (STOPPED, 600)])
+def test_an_evaluation_is_taken_over_from_a_host_that_is_silent_or_has_left(scene, activity, silence_s):
+    scene.publish(5)
+    scene.beat(full=True, activity=FINISHED)
+    scene.store.put(layout.claim(0, 0, 0), documents.encode(Note("gone")))
+    scene.store.put(layout.host_status("gone"), documents.encode(HostStatus("gone", activity)))
+    scene.serve(silence_s=silence_s)
+    assert scene.evaluations() == [(5, 5)]
+
+
+def test_it_plays_only_while_the_trainer_is_alive_and_short_of_groups(scene, capsys):
     async def script():
         scene.beat(full=True)
         scene.publish(0, 1)
         await until(lambda: scene.player.paused and scene.player.version == 1)
         assert not scene.store.list(layout.GROUPS)
-        scene.beat(full=False)
-        await until(lambda: len(scene.store.list(layout.groups_of(1))) > 5)
-        monkeypatch.setattr(host, "SILENCE_S", 0)
+        with Periodic(scene.beat, 0.1):
+            await until(lambda: len(scene.groups(1)) > 5)
         await until(lambda: scene.player.paused)
-        scene.publish(5)
-        await until(lambda: scene.store.get(layout.evaluation(2)))
-        scene.publisher.publish(5, lambda: {"w": np.array([9], ml_dtypes.bfloat16)})  # redone, to other bits
-        scene.beat(full=True, activity=FINISHED)
+        with Periodic(lambda: scene.beat(epoch=1), 0.1):
+            await until(lambda: not scene.player.paused)
 
-    scene.serve(script)
-    assert documents.read(scene.store, layout.evaluation(3), Evaluation).scores == [[9, 9]] * 3
+    scene.serve(script, silence_s=1)
     assert "No word from the trainer" in capsys.readouterr().err
+
+
+def test_it_does_not_heed_a_deposed_trainer(scene):
+    async def script():
+        await until(lambda: scene.groups(0))
+        scene.beat(activity=STOPPED, epoch=0)
+        scene.publish(3)
+        await until(lambda: len(scene.groups(1)) > 20)
+
+    scene.beat(epoch=1)
+    scene.publish(1)
+    scene.serve(script)
+    assert not scene.player.paused
+
+
+def test_it_stays_while_a_restarted_trainer_may_replace_the_last_version(scene):
+    async def script():
+        await until(scene.evaluations)
+        scene.publish(5, value=9)
+        await until(lambda: len(scene.evaluations()) == 2)
+
+    scene.publish(5)
+    scene.beat(full=True, step=3)
+    scene.serve(script)
+    assert scene.evaluations() == [(5, 5), (5, 9)]
+
+
+def test_it_plays_on_while_a_download_is_held_up(scene, monkeypatch):
+    get, asked, released = scene.store.get, threading.Event(), threading.Event()
+
+    def slow(key, *args):
+        if key.startswith("weights/00000001/"):
+            asked.set()
+            released.wait(60)
+        return get(key, *args)
+
+    async def script():
+        await until(lambda: scene.groups(0))
+        scene.publish(3)
+        await until(asked.is_set)
+        played = len(scene.groups(0))
+        await until(lambda: len(scene.groups(0)) > played + 10)
+        (host,) = read_status(scene.store)["hosts"]
+        assert scene.player.version == 0
+        assert host["version"] is None or host["lag"] == 1
+        released.set()
+        await until(lambda: scene.groups(1))
+
+    monkeypatch.setattr(scene.store, "get", slow)
+    scene.beat()
+    scene.publish(1)
+    scene.serve(script)
+
+
+def test_hosts_that_cannot_apply_a_delta_say_so_and_get_one_snapshot(scene):
+    async def script():
+        def stuck():
+            return [host for host in read_hosts(scene.store, 0) if "00000000 is damaged" in host.activity]
+
+        await until(lambda: len(stuck()) == 2)
+        assert len(scene.store.list(layout.REQUESTS)) == 1
+        scene.publisher.tend(4)
+        await until(lambda: [player.version for player in scene.players[:2]] == [1, 1])
+
+    scene.publish(1, 3)
+    scene.damage(1)
+    with Periodic(scene.beat, 0.1):
+        scene.serve(script, hosts=2, silence_s=2)
+    assert [player.weight for player in scene.players[:2]] == [3, 3]
+    assert [offer.version for offer in scene.publisher.history.snapshots()] == [0, 1]
+
+
+def test_a_host_that_no_snapshot_helps_gives_up(scene, monkeypatch):
+    get = scene.store.get
+    monkeypatch.setattr(scene.store, "get", lambda key, *args: None if "weights/" in key else get(key, *args))
+    scene.publish(1)
+    scene.beat()
+    with Periodic(lambda: scene.publisher.tend(4), 0.01), pytest.raises(Error, match="have not helped"):
+        scene.serve()
+
+
+def test_a_full_disk_ends_the_host_with_its_cause(scene, monkeypatch):
+    def full(key, data):
+        raise StoreError(f"cannot write {key}: No space left on device")
+
+    scene.publish(1)
+    scene.beat()
+    monkeypatch.setattr(scene.store, "create", full)
+    with pytest.raises(StoreError, match=r"groups/.*No space"):
+        scene.serve()
+    assert read_status(scene.store)["hosts"] == []
+
+
+def test_a_version_in_another_format_is_named(scene):
+    scene.publish(1)
+    scene.store.put(layout.manifest(1), b'{"format": 2}')
+    with pytest.raises(InputError, match="versions/00000001 has format 2, and this swe17 reads format 1"):
+        scene.serve()

@@ -12,7 +12,6 @@ import types
 import jax
 import numpy as np
 import pytest
-from swe17_jax.sync.manifest import History
 from tensorboardX.proto.event_pb2 import Event
 
 from swe17_jax.model import load_model
@@ -20,6 +19,7 @@ from swe17_jax.report.metrics import read_metrics
 from swe17_jax.run import preset, run, tiny
 from swe17_jax.run.config import DeviceConfig
 from swe17_jax.store.folder import FolderStore
+from swe17_jax.sync.history import History
 from swe17_jax.tasks.arithmetic import arithmetic_tasks
 from swe17_jax.tasks.files import dump_tasks
 from swe17_jax.train.ledger import read_ledger
@@ -51,7 +51,9 @@ def flags(settings):
 
 
 def digests(folder):
-    return [manifest.digest for manifest in History(FolderStore(folder)).refresh()]
+    history = History(FolderStore(folder))
+    history.refresh()
+    return [manifest.digest for manifest in history]
 
 
 def test_it_learns(trained):
@@ -84,8 +86,7 @@ def test_status_and_report(trained, capsys):
 
 
 def test_tensorboard_has_the_metrics(trained):
-    (path,) = (trained.folder / "tensorboard").iterdir()
-    data, found = path.read_bytes(), {}
+    data, found = b"".join(path.read_bytes() for path in sorted(trained.folder.glob("tensorboard/*"))), {}
     while data:  # a record is a length, its checksum, an event, and its checksum
         (length,) = struct.unpack_from("<Q", data)
         event, data = Event.FromString(data[12 : 12 + length]), data[16 + length :]

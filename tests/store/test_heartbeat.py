@@ -8,9 +8,9 @@ from swe17_jax.store.heartbeat import HostStatus, Periodic, heartbeat, read_host
 
 
 def test_the_last_status_is_written_on_exit(tmp_path):
-    store, statuses = FolderStore(tmp_path), [HostStatus("h", 3, 0, "first", 0.0)]
-    with heartbeat(store, layout.host_status("h"), lambda: statuses[-1], poll_s=30):
-        statuses.append(HostStatus("h", 3, 1, "last", 0.0))
+    store, statuses = FolderStore(tmp_path), [HostStatus("h", digest="first", heard=3)]
+    with heartbeat(store, layout.host_status("h"), lambda: statuses[-1], poll_s=30, beat_s=30):
+        statuses.append(HostStatus("h", digest="last", heard=3))
     assert [host.digest for host in read_hosts(store, 3)] == ["last"]
     assert read_hosts(store, 4) == []
 
