@@ -6,6 +6,7 @@ import math
 from collections.abc import Iterable, Iterator, Mapping
 from typing import Any, NamedTuple
 
+import jax
 import ml_dtypes
 import numpy as np
 
@@ -36,6 +37,15 @@ class Chunk(NamedTuple):
     box: tuple[Any, ...]  # indexes the array
 
 
+def is_plain(dtype: Any) -> bool:
+    """Whether a delta can hold it, and its name says all of it."""
+    try:
+        dtype = np.dtype(dtype)
+        return dtype.itemsize in (1, 2, 4, 8) and not np.dtype(dtype.name).hasobject
+    except (TypeError, ValueError, SyntaxError):
+        return False
+
+
 def specs_of(arrays: Mapping[str, Any], dtype: Any = None) -> dict[str, Spec]:
     return {name: Spec(list(x.shape), np.dtype(dtype or x.dtype).name) for name, x in sorted(arrays.items())}
 
@@ -58,8 +68,35 @@ def chunks(specs: Mapping[str, Spec], elements: int) -> Iterator[Chunk]:
 
 def fetch(arrays: Mapping[str, Any], specs: Mapping[str, Spec], chunk: Chunk) -> np.ndarray:
     """A device's array is sliced and cast there, so the host never holds more of it than this."""
-    piece, dtype = arrays[chunk.name][chunk.box], np.dtype(specs[chunk.name].dtype)
+    array, dtype = arrays[chunk.name], np.dtype(specs[chunk.name].dtype)
+    if isinstance(array, jax.Array) and array.is_fully_addressable and chunk.box != (...,):
+        return _from_shards(array, chunk, dtype)
+    return _cast(array[chunk.box], dtype)
+
+
+def _cast(piece: Any, dtype: np.dtype) -> np.ndarray:
     return np.asarray(piece if piece.dtype == dtype else piece.astype(dtype))
+
+
+def _from_shards(array: jax.Array, chunk: Chunk, dtype: np.dtype) -> np.ndarray:
+    """For a slice across shards XLA would gather the whole array on every device, once for each chunk."""
+
+    def within(inner: list[range], outer: list[range]) -> tuple[slice, ...]:
+        return tuple(slice(a.start - b.start, a.stop - b.start) for a, b in zip(inner, outer, strict=True))
+
+    *outer, rows = chunk.box
+    whole = [range(size) for size in array.shape[len(outer) :]]
+    wanted = [*(range(at, at + 1) for at in outer), whole[0][rows], *whole[1:]]
+    piece = np.empty([len(span) for span in wanted], dtype)
+    with jax.set_mesh(None):  # a caller's mesh would refuse work on one of its devices
+        for shard in array.addressable_shards:
+            held = [range(size)[at] for size, at in zip(array.shape, shard.index, strict=True)]
+            both = [
+                range(max(a.start, b.start), min(a.stop, b.stop)) for a, b in zip(wanted, held, strict=True)
+            ]
+            if shard.replica_id == 0 and all(both):
+                piece[within(both, wanted)] = _cast(shard.data[within(both, held)], dtype)
+    return piece.reshape(piece.shape[len(outer) :])
 
 
 def combine(specs: Mapping[str, Spec], hashes: Iterable[bytes]) -> str:

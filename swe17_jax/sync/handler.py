@@ -8,13 +8,14 @@ import numpy as np
 import orbax.checkpoint as ocp
 from etils import epath
 from flax.traverse_util import unflatten_dict
+from numpy.lib.array_utils import byte_bounds
 
-from swe17_jax.errors import TooLarge, require
+from swe17_jax.errors import InputError, TooLarge, require
 from swe17_jax.protocols import OBJECT_BYTES, Store
 from swe17_jax.records import Change
 from swe17_jax.sync import parts
 from swe17_jax.sync.cache import Cache
-from swe17_jax.sync.chunks import CHUNK_ELEMENTS
+from swe17_jax.sync.chunks import CHUNK_ELEMENTS, is_plain, specs_of, to_host
 from swe17_jax.sync.codec import DeltaError
 
 
@@ -25,10 +26,14 @@ class DeltaCheckpointHandler(ocp.CheckpointHandler):
         self._store, self._cache = store, cache
 
     def save(self, directory: Any, args: "DeltaSave") -> parts.Index:  # type: ignore[override]
+        base = None if args.base is None else _by_name(args.base)
+        if base and args.update_base:
+            stuck = min(base.keys() - _patchable(base), default=None)
+            require(stuck is None, f"update_base needs {stuck!r} to be a writable NumPy array of its own")
         return parts.write(
             self._folder(directory),
             _by_name(args.item),
-            None if args.base is None else _by_name(args.base),
+            base,
             codec=args.codec,
             dtype=args.dtype,
             update_base=args.update_base,
@@ -41,12 +46,14 @@ class DeltaCheckpointHandler(ocp.CheckpointHandler):
         if args.digest not in (None, index.digest):
             raise DeltaError(f"{folder.url('')} holds weights of digest {index.digest}, not {args.digest}")
         base = {} if args.base is None else _by_name(args.base)
+        if args.base is not None:
+            parts.check_alike(specs_of(base), index.arrays)
         if index.base is None:
             weights = parts.load(folder, index, self._cache)
-        elif args.base is None:
+        elif args.base is None or any(isinstance(x, jax.ShapeDtypeStruct) for x in base.values()):
             raise DeltaError(f"{folder.url('')} is a delta: restore it with a base of digest {index.base}")
         else:
-            weights = {name: x if _is_writable(x) else np.array(x) for name, x in base.items()}
+            weights = base | to_host({name: base[name] for name in base.keys() - _patchable(base)})
             changes = parts.patch(folder, index, weights, self._cache)
             if args.changes is not None:
                 args.changes.extend(changes)
@@ -54,10 +61,8 @@ class DeltaCheckpointHandler(ocp.CheckpointHandler):
             self._cache.trim()
         if args.base is None:
             return weights[""] if list(weights) == [""] else unflatten_dict(weights, sep="/")
-        if base.keys() != weights.keys():
-            raise DeltaError(f"only one of the base and {folder.url('')} has {min({*base} ^ {*weights})!r}")
         leaves = [
-            jax.device_put(weights[name], x.sharding) if isinstance(x, jax.Array) else weights[name]
+            weights[name] if isinstance(x, np.ndarray) else jax.device_put(weights[name], x.sharding)
             for name, x in base.items()
         ]
         return jax.tree.unflatten(jax.tree.structure(args.base), leaves)
@@ -85,7 +90,8 @@ class DeltaSave(ocp.args.CheckpointArgs):
 @dataclasses.dataclass
 class DeltaRestore(ocp.args.CheckpointArgs):
     # The tree that a delta was saved against. The result has its structure and shardings, and a delta patches
-    # its NumPy arrays in place, or not at all. Without it, a snapshot is restored as nested dicts.
+    # its NumPy arrays in place, or not at all. For a snapshot it may hold `jax.ShapeDtypeStruct`s.
+    # Without it, a snapshot is restored as nested dicts.
     base: Any = None
     _: dataclasses.KW_ONLY
     digest: str | None = None  # refuse any other weights
@@ -96,16 +102,26 @@ def _by_name(tree: Any) -> dict[str, Any]:
     leaves = jax.tree.leaves_with_path(tree)
     named = {
         jax.tree_util.keystr(path, simple=True, separator="/"): x
-        if isinstance(x, jax.Array)
+        if isinstance(x, jax.Array | jax.ShapeDtypeStruct)
         else np.asarray(x)
         for path, x in leaves
     }
     require(len(named) == len(leaves), "two of the tree's arrays have the same slash-separated path")
+    for name, x in named.items():
+        if not is_plain(x.dtype):
+            raise InputError(f"{name!r} is an array of {x.dtype}, which has no delta")
     return named
 
 
-def _is_writable(array: Any) -> bool:
-    return isinstance(array, np.ndarray) and array.flags.writeable
+def _patchable(arrays: dict[str, Any]) -> set[str]:
+    """Writable NumPy arrays that share no memory: a tied table is in a tree twice, but is patched once."""
+    writable = [name for name, x in arrays.items() if isinstance(x, np.ndarray) and x.flags.writeable]
+    names, taken = set(), 0
+    for (start, end), name in sorted((byte_bounds(arrays[name]), name) for name in writable):
+        if start >= taken or start == end:
+            names.add(name)
+            taken = max(taken, end)
+    return names
 
 
 @dataclasses.dataclass(frozen=True)

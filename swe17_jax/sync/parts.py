@@ -13,14 +13,24 @@ from typing import Annotated, Any, Protocol
 import msgspec
 import numpy as np
 
-from swe17_jax.errors import InputError
+from swe17_jax.errors import InputError, require
 from swe17_jax.parallel import in_threads
 from swe17_jax.progress import bar
 from swe17_jax.protocols import OBJECT_BYTES
 from swe17_jax.records import Change
 from swe17_jax.store import documents
 from swe17_jax.sync.cache import Cache
-from swe17_jax.sync.chunks import CHUNK_ELEMENTS, Chunk, Spec, Weights, chunks, combine, fetch, specs_of
+from swe17_jax.sync.chunks import (
+    CHUNK_ELEMENTS,
+    Chunk,
+    Spec,
+    Weights,
+    chunks,
+    combine,
+    fetch,
+    is_plain,
+    specs_of,
+)
 from swe17_jax.sync.codec import DeltaError, apply_delta, delta_hashes, encode_delta
 
 _INDEX = "index"
@@ -75,9 +85,10 @@ def write(
     update_base: bool,
     elements: int,
 ) -> Index:
+    require(1 <= elements <= CHUNK_ELEMENTS, f"chunk_elements must be from 1 to {CHUNK_ELEMENTS:,}")
     specs = specs_of(arrays, dtype)
     if base is not None:
-        _check_alike(specs_of(base, dtype), specs)
+        check_alike(specs_of(base, dtype), specs)
     hashes: list[tuple[bytes, bytes]] = []
 
     def pairs() -> Iterator[tuple[Chunk, np.ndarray, np.ndarray]]:
@@ -124,10 +135,9 @@ def read_index(folder: Folder) -> Index:
         index = documents.decode(Index, _need(folder, _INDEX, OBJECT_BYTES), url)
     try:
         for spec in index.arrays.values():
-            np.broadcast_to(np.zeros((), np.dtype(spec.dtype).type), spec.shape)
-            if np.dtype(spec.dtype).itemsize > 8 or np.dtype(spec.dtype).hasobject:
-                raise TypeError(f"arrays of {spec.dtype} have no delta")
-    except (TypeError, ValueError, SyntaxError) as error:
+            require(is_plain(spec.dtype), f"arrays of {spec.dtype:.40} have no delta")
+            np.broadcast_to(np.zeros((), spec.dtype), spec.shape)
+    except ValueError as error:
         raise DeltaError(f"{url} is damaged: {error}") from None
     memory = os.sysconf("SC_PHYS_PAGES") * os.sysconf("SC_PAGE_SIZE")
     if index.raw_bytes > memory:
@@ -145,7 +155,6 @@ def load(folder: Folder, index: Index, cache: Cache | None) -> Weights:
 
 def patch(folder: Folder, index: Index, weights: Weights, cache: Cache | None) -> list[Change]:
     """A delta, in place. Every chunk is first tried on a copy, so a failure changes nothing."""
-    _check_alike(specs_of(weights), index.arrays)
     changes: list[Change] = []
     staged: list[tuple[np.ndarray, Any]] = []  # a chunk; its new values or, if they are many, its delta
     for chunk, delta in _deltas(folder, index, cache):
@@ -183,20 +192,20 @@ def _deltas(folder: Folder, index: Index, cache: Cache | None) -> Iterator[tuple
         return cache.fetch(part.hash, part.bytes, verified) if cache else verified()
 
     remaining, hashes = chunks(index.arrays, index.chunk_elements), []
-    mismatch = DeltaError(f"the parts in {folder.url('')} do not give the weights that their index promises")
+    mismatch = f"the parts in {folder.url('')} do not give the weights that their index promises"
     with _progress("Fetching", index.stored_bytes) as progress:
         for data in in_threads(download, enumerate(index.parts), _TRANSFERS):
             rest = memoryview(data)
             while rest:
                 if len(rest) < _LENGTH.size or (chunk := next(remaining, None)) is None:
-                    raise mismatch
+                    raise DeltaError(mismatch)
                 end = _LENGTH.size + _LENGTH.unpack_from(rest)[0]
                 delta, rest = rest[_LENGTH.size : end], rest[end:]
                 hashes.append(delta_hashes(delta)[1])  # which apply_delta checks against the result
                 yield chunk, delta
             progress.update(len(data))
     if next(remaining, None) or combine(index.arrays, hashes) != index.digest:
-        raise mismatch
+        raise DeltaError(mismatch)
 
 
 def _need(folder: Folder, key: str, limit: int) -> bytes:
@@ -206,7 +215,7 @@ def _need(folder: Folder, key: str, limit: int) -> bytes:
     return data
 
 
-def _check_alike(base: Mapping[str, Spec], specs: Mapping[str, Spec]) -> None:
+def check_alike(base: Mapping[str, Spec], specs: Mapping[str, Spec]) -> None:
     for name in sorted({*base, *specs}):
         if base.get(name) != specs.get(name):
             old, new = (f"{s.dtype}{s.shape}" if s else "absent" for s in (base.get(name), specs.get(name)))
