@@ -67,7 +67,7 @@ class History:
 
     def refresh(self) -> Manifest | None:
         with self._lock:
-            self._count = documents.count(lambda version: self._get(layout.manifest(version)), self._count)
+            self._count = documents.count(self._exists, self._count)
         return self.latest
 
     def first_since(self, step: int, version: int | None = None) -> int:
@@ -88,6 +88,12 @@ class History:
             else:
                 found += [offer] if offer else []
         return found
+
+    def _exists(self, version: int) -> bool:
+        try:
+            return self._get(layout.manifest(version)) is not None
+        except InputError:  # a damaged one stops only those who need it
+            return True
 
     def _get(self, key: str) -> Manifest | None:
         if key not in self._read and (found := documents.read(self._store, key, Manifest)):

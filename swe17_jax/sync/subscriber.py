@@ -5,7 +5,7 @@ import math
 from flax.traverse_util import flatten_dict
 
 from swe17_jax.errors import InputError
-from swe17_jax.progress import bar, say
+from swe17_jax.progress import bar, say, say_once
 from swe17_jax.protocols import Store
 from swe17_jax.records import Change
 from swe17_jax.sync.cache import Cache
@@ -49,7 +49,7 @@ class Subscriber:
 
     def _route(self, version: int) -> list[Manifest]:
         """Deltas from the version held, or a snapshot and the deltas after it: whichever has fewer bytes."""
-        held, target = self.held.version if self.held else None, self.history[version]
+        held, target, cause = self.held.version if self.held else None, self.history[version], ""
         if held is not None and target.parent == held and target.folder not in self.broken:
             return [target]
         offers = self.history.snapshots()
@@ -62,8 +62,8 @@ class Subscriber:
             try:
                 own = [self.history[link]]
             except InputError as error:
-                say(f"Version {link} cannot be applied: {error}")
-                own = []
+                say_once(f"Version {link} cannot be applied: {error}")
+                own, cause = [], str(error)
             ways = [m for m in (*own, *offers) if m.version == link and m.folder not in self.broken]
             for snapshot in (way for way in ways if way.parent is None):
                 if cost + snapshot.stored_bytes < least:
@@ -74,7 +74,7 @@ class Subscriber:
             chain.append(delta)
             link, cost = delta.parent, cost + delta.stored_bytes
         if best is None:
-            cause = next(reversed(self.broken.values()), f"version {link} has no manifest")
+            cause = cause or next(reversed(self.broken.values()), f"version {link} has no weights")
             raise DeltaError(f"version {version} cannot be reached: {cause}")
         return best
 
