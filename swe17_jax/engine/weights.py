@@ -39,6 +39,8 @@ class DeviceWeights:
         }
         self._arrays: dict[str, jax.Array] = {}
         self._scatters: dict[str, Any] = {}
+        # On a CPU, XLA widens all of a bfloat16 array for each scatter, which is slower than replacing it.
+        self._can_patch = mesh.devices.flat[0].platform != "cpu" or np.dtype(dtype) != jnp.bfloat16
 
     @property
     def params(self) -> Params:
@@ -53,7 +55,10 @@ class DeviceWeights:
                 name in weights and weights[name].shape == spec.shape,
                 f"the weights lack {name} of shape {spec.shape}",
             )
-        whole = set(self._specs) if changes is None else {c.name for c in changes if c.offsets is None}
+        if changes is None:
+            whole = set(self._specs)
+        else:
+            whole = {change.name for change in changes if change.offsets is None or not self._can_patch}
         patches = []
         for change in changes or ():
             if change.name not in whole and change.offsets is not None:

@@ -10,6 +10,7 @@ from flax.traverse_util import flatten_dict
 from swe17_jax.engine import steps
 from swe17_jax.engine.jax_engine import EngineConfig, JaxEngine
 from swe17_jax.engine.steps import Decoder
+from swe17_jax.engine.weights import DeviceWeights
 from swe17_jax.errors import Error, InputError
 from swe17_jax.recipe.sampling import SamplingConfig
 from swe17_jax.records import Request
@@ -168,7 +169,7 @@ def test_a_sharded_mesh_matches_one_device():
     async def scenario():
         engine = await start(mesh=make_mesh(2, jax.devices()[:8]))
         results = await generate(engine, MIXED)
-        for array in (engine._decoder._weights["layers/q"], *engine._decoder._cache):
+        for array in (engine._decoder.weights._arrays["layers/q"], *engine._decoder._cache):
             assert array.addressable_shards[0].data.size == array.size // 8
         return results
 
@@ -225,12 +226,12 @@ def test_an_update_does_not_wait_for_the_engine_to_idle_and_keeps_the_cache():
 def test_weights_are_overwritten_in_place_and_not_shared_with_the_caller():
     async def scenario():
         engine, given = await start(), weights(NEW)
-        old = dict(engine._decoder._weights)
+        old = dict(engine._decoder.weights._arrays)
         addresses = {name: array.unsafe_buffer_pointer() for name, array in old.items()}
         await engine.update(given, 1)
         assert all(array.is_deleted() for array in old.values())
         assert {
-            name: array.unsafe_buffer_pointer() for name, array in engine._decoder._weights.items()
+            name: array.unsafe_buffer_pointer() for name, array in engine._decoder.weights._arrays.items()
         } == addresses
         for array in given.values():
             array.fill(0)
@@ -271,16 +272,26 @@ def test_a_pause_holds_requests_old_and_new(monkeypatch):
 def test_a_pause_during_an_update_lets_no_step_through(monkeypatch):
     async def scenario():
         engine, decodes = await start(), spy(monkeypatch, "decode")
-        loop, load = asyncio.get_running_loop(), Decoder.load
-        monkeypatch.setattr(
-            Decoder, "load", lambda *a: (loop.call_soon_threadsafe(engine.pause, True), load(*a))
-        )
-        task = asyncio.create_task(engine.generate(request(0)))
-        for version in (1, 2, 3):
+        loop, stage, tasks = asyncio.get_running_loop(), DeviceWeights.stage, []
+
+        async def ask_then_pause():
+            tasks.append(asyncio.create_task(engine.generate(request(0))))
+            for _ in range(3):  # until the request waits for the device
+                await asyncio.sleep(0)
+            engine.pause(True)
+
+        def interrupted(*args):
+            apply = stage(*args)
+            return lambda: (asyncio.run_coroutine_threadsafe(ask_then_pause(), loop).result(), apply())
+
+        with monkeypatch.context() as patch:
+            patch.setattr(DeviceWeights, "stage", interrupted)
+            await engine.update(weights(), 1)
+        for version in (2, 3):
             await engine.update(weights(), version)
         assert not decodes
         engine.pause(False)
-        assert (await task).versions.tolist() == [3] * 10
+        assert (await tasks[0]).versions.tolist() == [3] * 10
 
     run(scenario())
 
