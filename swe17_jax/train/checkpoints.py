@@ -2,6 +2,7 @@
 
 import contextlib
 import dataclasses
+import re
 from collections.abc import Iterator
 
 import jax
@@ -17,6 +18,7 @@ from swe17_jax.train.step import TrainState
 
 _KEPT = 2  # the latest steps
 _RECORD = ".json"
+_EPOCH = re.compile(rf"{layout.CHECKPOINTS}/[0-9]{{8}}-([0-9]{{8}})")
 
 
 @dataclasses.dataclass(frozen=True, order=True)
@@ -122,11 +124,12 @@ class Checkpoints:
         by_step = {c.step: c for c in list_checkpoints(store) if c.epoch <= self._epoch and c <= saved}
         steps = sorted(by_step)[-_KEPT:] + ([0] if 0 in by_step and not self._prune else [])
         kept = tuple(by_step[step].folder for step in steps)
-        # Not past this one: a later trainer may be writing there.
+        # A later trainer's are not ours to delete, whatever their step: it may have resumed from far back.
         unwanted = [
             key
             for key in store.list(layout.CHECKPOINTS)
-            if layout.number_of(key) is not None and key < saved.folder and not key.startswith(kept)
+            if (found := _EPOCH.match(key)) and int(found[1]) <= self._epoch
+            if key < saved.folder and not key.startswith(kept)
         ]
         for records in (True, False):  # the records first, so that none outlives its folder
             list(in_threads(store.delete, (key for key in unwanted if (key.count("/") == 1) == records)))
