@@ -34,7 +34,7 @@ class Arrival:
 
 
 def _rewards(group: Group) -> list[float]:
-    return [episode.score for episode in group.episodes if episode.score is not None]
+    return [float(episode.score) for episode in group.episodes if episode.score is not None]
 
 
 class Intake:
@@ -113,6 +113,7 @@ class Intake:
             )
             oldest_step = self._history[oldest].step
         except InputError as error:
+            key = key.encode(errors="backslashreplace").decode()  # a file's name need not be valid in JSON
             say(f"Setting aside {key}: {error}")
             return Arrival(key, "", None)
         return Arrival(key, documents.content_hash(data), group, oldest_step, has_signal(_rewards(group)))

@@ -38,4 +38,5 @@ def observe(
         metrics["groups/stale_tokens"] = np.mean(
             [e.length for group in groups[STALE] for e in group.episodes]
         )
-    return {name: value if isinstance(value, int) else float(value) for name, value in metrics.items()}
+    finite = {name: value for name, value in metrics.items() if np.isfinite(value)}  # JSON has no others
+    return {name: value if isinstance(value, int) else float(value) for name, value in finite.items()}
