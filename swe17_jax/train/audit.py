@@ -47,7 +47,11 @@ def audit(
     settings = entries[0].settings if entries else {}
     plan, learner = set_up(settings)
     learner.state = checkpoints.restore(store, kept[first], learner.abstract_state)
-    differing: list[int] = []
+
+    def differs(step: int) -> bool:
+        return step in published and digest(learner.masters, PUBLISHED) != published[step]
+
+    differing = [first] if differs(first) else []
     differences: dict[str, None] = {}  # a set that keeps its order
     with bar("Replaying", len(entries), unit="step") as progress:
         for entry in entries:
@@ -59,7 +63,7 @@ def audit(
                 )
             differences |= dict.fromkeys(ledger.describe_changes(settings, plan.settings))
             take_step(store, plan, learner, entry)
-            if entry.step in published and digest(learner.masters, PUBLISHED) != published[entry.step]:
+            if differs(entry.step):
                 differing.append(entry.step)
             progress.update()
 

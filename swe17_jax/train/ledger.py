@@ -68,11 +68,15 @@ def append(store: Store, entry: Entry) -> bool:
 
 
 def load_groups(store: Store, entry: Entry) -> list[Group]:
+    damaged = f"{store.url(layout.ledger(entry.step))} is damaged"
+
     def load(trained: Trained) -> Group:
-        require(layout.is_group(trained.key), f"{store.url(layout.ledger(entry.step))} is damaged")
+        require(layout.is_group(trained.key), damaged)
         data, url = documents.need(store, trained.key, GROUP_BYTES), store.url(trained.key)
         require(documents.content_hash(data) == trained.hash, f"{url} has changed since step {entry.step}")
-        return decode_group(data, url)
+        group = decode_group(data, url)
+        require(len(trained.rewards) == len(group.scored), damaged)
+        return group
 
     return list(in_threads(load, entry.trained))
 
