@@ -14,7 +14,7 @@ from swe17_jax.protocols import Store
 from swe17_jax.store import documents, layout
 from swe17_jax.store.heartbeat import FINISHED, STOPPED, Periodic, TrainerStatus, heartbeat
 from swe17_jax.store.results import StepMetrics
-from swe17_jax.sync.history import is_done, pin
+from swe17_jax.sync.history import is_done, pin, unpin
 from swe17_jax.sync.publisher import Publisher
 from swe17_jax.train import ledger
 from swe17_jax.train.checkpoints import Checkpoints, list_checkpoints
@@ -135,8 +135,11 @@ class Trainer:
 
     def _await_evaluations(self) -> None:
         self._activity, latest = "waiting for a host to evaluate", self._publisher.latest
-        if self._store.get(layout.evaluation(latest.version)) is None:
+        evaluation = layout.evaluation(latest.version)
+        if self._store.get(evaluation) is None:
             pin(self._store, latest.version)  # it has no pin if --steps was lowered to it
+            if self._store.get(evaluation) is not None:  # the last host may have finished and left meanwhile
+                unpin(self._store, latest.version)
         while not is_done(self._store, self._plan.steps, latest):
             if self._wait():
                 return
