@@ -1,72 +1,43 @@
 """The trainer against a scripted host."""
 
-import functools
-import shutil
-import threading
-
 import numpy as np
 import pytest
-from swe17_jax.sync.manifest import History, SyncConfig
 
-from swe17_jax.errors import Error, InputError
-from swe17_jax.recipe.objective import LossConfig
-from swe17_jax.recipe.sampling import SamplingConfig
+from swe17_jax.errors import Error
 from swe17_jax.report.metrics import read_metrics
-from swe17_jax.store import documents, layout
-from swe17_jax.store.folder import FolderStore
-from swe17_jax.store.groups import encode_group
-from swe17_jax.store.heartbeat import Periodic, TrainerStatus
-from swe17_jax.train.learner import Learner, OptimizerConfig
+from swe17_jax.store import layout
+from swe17_jax.store.heartbeat import FINISHED, STOPPED
+from swe17_jax.sync.history import pinned
 from swe17_jax.train.ledger import read_ledger
-from swe17_jax.train.loop import Plan, TrainConfig, Trainer, claim_epoch
-from swe17_jax.train.step import rl_loss
-from tests.checkpoints import tiny_model
-from tests.groups import group, one_device
-
-MODEL = tiny_model()
-
-
-@functools.cache
-def learner():
-    loss = rl_loss(SamplingConfig(), LossConfig())
-    return Learner(OptimizerConfig(learning_rate=1e-2), MODEL.config, loss, 64, "float32", one_device())
-
-
-def trainer(store, steps, publish_every=1, stop=None, **train):
-    config, sync = TrainConfig(**{"groups_per_step": 1} | train), SyncConfig(publish_every, poll_s=0.01)
-    plan = Plan(steps, False, config, sync, SamplingConfig(), LossConfig(), 96, 64, {})
-    made = Trainer(store, plan, learner(), stop or threading.Event())
-    made.restore(lambda: MODEL.params)
-    return made
+from tests.groups import group
+from tests.train.script import (
+    Script,
+    Watched,
+    ahead_of,
+    digests,
+    evaluate,
+    saved,
+    status_once,
+    trained,
+    trainer,
+    upload,
+    useful,
+)
 
 
-def upload(store, *groups, first=0, version=0):
-    keys = [layout.group(version, "host", first + i) for i in range(len(groups))]
-    for key, made in zip(keys, groups, strict=True):
-        store.create(key, made if isinstance(made, bytes) else encode_group(made))
-    return keys
-
-
-def useful(count, version=0):
-    return [group([1, 0, 0], seed=seed, version=version) for seed in range(count)]
-
-
-def versions(store):
-    return [(m.step, m.digest) for m in History(store).refresh()]
-
-
-@pytest.fixture
-def store(tmp_path):
-    return FolderStore(tmp_path / "run")
+def step_rows(store):
+    return [row for row in read_metrics(store) if row["step"]]
 
 
 def test_five_steps_publishing_every_two(store):
     upload(store, *useful(5))
     trainer(store, 5, publish_every=2).train()
-    assert [step for step, _ in versions(store)] == [0, 2, 4, 5]
-    rows = read_metrics(store)
+    assert [step for step, _ in digests(store)] == [0, 2, 4, 5]
+    rows = step_rows(store)
     assert [row["step"] for row in rows if "sync/delta_frac" in row] == [2, 4, 5]
     assert [row["staleness/mean"] for row in rows] == [0, 1, 2, 3, 4]
+    assert store.list(layout.EVALS) == [layout.evaluation(0), layout.evaluation(3)]
+    assert status_once(store, bool).activity == FINISHED
 
 
 def test_bad_groups_are_set_aside_by_name_and_the_run_goes_on(store, capsys):
@@ -74,30 +45,20 @@ def test_bad_groups_are_set_aside_by_name_and_the_run_goes_on(store, capsys):
     (segment,) = outside.episodes[0].segments
     segment.tokens[-1] = min(set(range(96)) - set(segment.samples.kept_ids))
     bad = [outside, b"junk", group([1, 0], version=7), group([0.7] * 7), group([1, None])]
-    keys = upload(store, *bad, group([1, 0, None]))
+    # A step takes the older groups first, and stops once it has enough.
+    first = upload(store, *useful(1), host="first")
     trainer(store, 1).train()
+    keys = upload(store, *bad, group([1, 0, None], version=1), version=1)
+    trainer(store, 2).train()
 
     assert f"{keys[0]}: a sampled token is not in its kept-set" in capsys.readouterr().err
-    (entry,) = read_ledger(store)
-    assert [(g["key"], g["rewards"]) for g in entry.trained] == [(keys[5], [1, 0])]
-    reasons = {g["key"]: g["reason"] for g in entry.dropped}
+    _, entry = read_ledger(store)
+    assert (trained(store), entry.trained[0].rewards) == ([*first, keys[5]], [1, 0])
+    reasons = {dropped.key: dropped.reason for dropped in entry.dropped}
     assert [reasons[key] for key in keys[:5]] == ["invalid"] * 3 + ["no_signal"] * 2
-    (row,) = read_metrics(store)
+    _, row = step_rows(store)
     assert (row["groups/invalid"], row["groups/no_signal"], row["episode/errors"]) == (3, 2, 2)
     assert row["reward/mean"] == pytest.approx((7 * 0.7 + 1 + 1) / 10)
-
-
-def test_a_group_is_stale_by_its_oldest_token(store):
-    upload(store, *useful(2))
-    trainer(store, 2, max_staleness=1).train()
-    straddling = group([1, 0], version=2, length=9)
-    straddling.episodes[1].segments[0].samples.versions[0] = 0
-    keys = upload(store, straddling, *useful(1, version=1), version=2)
-    trainer(store, 3, max_staleness=1).train()
-    entry = read_ledger(store)[2]
-    assert entry.dropped == [{"key": keys[0], "reason": "stale", "lengths": [9, 9]}]
-    assert entry.trained[0]["key"] == keys[1]
-    assert (entry.observed["groups/stale"], entry.observed["groups/stale_tokens"]) == (1, 9)
 
 
 def test_only_groups_without_signal_end_the_run_with_a_message(store):
@@ -106,66 +67,54 @@ def test_only_groups_without_signal_end_the_run_with_a_message(store):
         trainer(store, 1, patience=5).train()
 
 
-def test_a_restart_redoes_the_steps_since_its_checkpoint(store, tmp_path):
-    straight = FolderStore(tmp_path / "straight")
-    for each in (store, straight):
-        upload(each, *useful(5))
-    trainer(straight, 5).train()
-    trainer(store, 4, checkpoint_every=2).train()
-    shutil.rmtree(store.url("checkpoints/4"))  # as if killed before the last was written
-    store.delete(layout.metrics(4))
-    kept = read_metrics(store)
-    trainer(store, 5).train()
-
-    assert versions(store) == versions(straight)
-    assert len({digest for _, digest in versions(store)}) == 6
-    assert [entry.keys for entry in read_ledger(store)] == [entry.keys for entry in read_ledger(straight)]
-    rows = read_metrics(store)
-    assert rows[:3] == kept
-    assert [row["grad_norm"] for row in rows] == [row["grad_norm"] for row in read_metrics(straight)]
-
-
-def test_a_trained_group_that_has_changed_is_not_redone(store):
-    (key,) = upload(store, *useful(1))
-    trainer(store, 1).train()
-    shutil.rmtree(store.url("checkpoints/1"))
-    store.put(key, encode_group(group([0, 1])))
-    with pytest.raises(InputError, match="has changed since step 1"):
-        trainer(store, 1).train()
-
-
 def test_nothing_is_published_from_a_non_finite_gradient(store):
-    upload(store, group([1e300, 0]), *useful(1))
+    upload(store, group([1e300, 0]))
+    stop = Script(store, lambda: trained(store) and upload(store, *useful(1), first=1))
     with np.errstate(over="ignore"):
-        trainer(store, 2).train()
-    first, second, third = (digest for _, digest in versions(store))
+        trainer(store, 2, stop).train()
+    first, second, third = (digest for _, digest in digests(store))
     assert first == second != third
-    assert [(row["skipped"], row["grad_norm"] is None) for row in read_metrics(store)] == [
-        (1, True),
-        (0, False),
-    ]
+    assert [(row["skipped"], row["grad_norm"] is None) for row in step_rows(store)] == [(1, True), (0, False)]
 
 
-def test_a_trainer_exits_when_a_later_one_starts(store):
-    earlier = trainer(store, 1)
-    claim_epoch(store)
-    upload(store, *useful(1))
-    with pytest.raises(Error, match="another trainer"):
-        earlier.train()
-    assert read_ledger(store) == []
+@pytest.mark.parametrize(
+    ("groups", "max_staleness", "paused"),
+    [(4, 4, True), (3, 4, False), (2, 0, True)],
+    ids=["enough", "too_few", "futile"],
+)
+def test_hosts_pause_during_a_step_unless_the_next_can_use_their_groups(store, groups, max_staleness, paused):
+    upload(store, *useful(groups), group([0, 0]))
+    stop = Script(store)
+
+    def in_the_first_step():
+        status_once(store, lambda s: (s.step, s.activity, s.backlog_full) == (1, "publishing", paused))
+        stop.set()
+
+    held = ahead_of(store, "create", layout.manifest(1), in_the_first_step)
+    trainer(held, 9, stop, groups_per_step=2, max_staleness=max_staleness).train()
+    assert stop.is_set()
 
 
 def test_a_waiting_trainer_says_so_never_pauses_hosts_and_stops_with_a_checkpoint(store):
-    stop, seen = threading.Event(), []
     upload(store, *useful(3))
 
-    def watch():
-        status = documents.read(store, layout.TRAINER_STATUS, TrainerStatus)
-        if status and (status.step, status.activity) == (1, "waiting for 1 more groups"):
-            seen.append(status)
+    def while_waiting():
+        if trained(store):
+            status = status_once(store, lambda s: (s.step, s.activity) == (1, "waiting for 1 more groups"))
+            assert not status.backlog_full
             stop.set()
 
-    with Periodic(watch, 0.01):
-        trainer(store, 2, stop=stop, groups_per_step=2).train()
-    assert not seen[0].backlog_full
-    assert any(key.startswith("checkpoints/1/") for key in store.list("checkpoints"))
+    stop = Script(store, while_waiting)
+    trainer(store, 2, stop, groups_per_step=2).train()
+    assert saved(store) == [(0, 0), (1, 0)]
+    assert status_once(store, bool).activity == STOPPED
+
+
+def test_no_pin_is_left_for_a_host_that_has_just_finished(store):
+    def finish_just_before_the_second_pin(method, key):
+        if (method, key) == ("create", layout.pin(0)) and pinned(store):
+            evaluate(store, 0)
+
+    stop = Script(store, lambda: pytest.fail("the trainer waits for a host that has left"))
+    trainer(Watched(store, finish_just_before_the_second_pin), 0, stop).train()
+    assert not pinned(store)
