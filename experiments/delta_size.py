@@ -21,7 +21,7 @@ from swe17_jax.sync.subscriber import Subscriber
 from swe17_jax.tasks.builtin import repair_tasks
 from swe17_jax.tasks.files import dump_tasks
 
-RATES = (8e-5, 1e-5, 1e-6, 3e-6)
+RATES = (8e-5, 1e-5, 1e-6)
 EVERY = (1, 2, 4, 8)
 STEPS = 16
 
