@@ -3,6 +3,8 @@
 import contextlib
 import os
 import re
+import threading
+import time
 from collections.abc import Callable, Iterator
 from pathlib import Path
 
@@ -15,6 +17,9 @@ from swe17_jax.store.folder import FolderStore
 
 _PATIENCE_S = 120  # for another host's download of one part
 _ENTRY = re.compile("[0-9a-f]{32}")
+_DRAFT_OR_LOCK = re.compile(r"\.[0-9a-f]{32}|[0-9a-f]{32}\.lock")
+_ABANDONED_S = 3600  # long enough for clocks that disagree
+_SLACK = 0.1  # of the size limit: how much is fetched between two trims
 
 
 class Cache:
@@ -23,6 +28,7 @@ class Cache:
     def __init__(self, folder: str, max_bytes: float) -> None:
         self._folder, self._max_bytes = Path(folder).expanduser() / "swe17-parts", max_bytes
         self._store = FolderStore(self._folder)
+        self._fetched, self._counting = 0, threading.Lock()  # bytes, since they last caused a trim
         try:
             self._folder.mkdir(parents=True, exist_ok=True)
         except OSError as error:
@@ -30,6 +36,7 @@ class Cache:
 
     def fetch(self, name: str, size: int, download: Callable[[], bytes]) -> bytes:
         """The part with this hash. A cache that fails costs a download, and no more."""
+        self._make_room(size)
         if (data := self._read(name, size)) is not None:
             return data
         with self._turn(name):
@@ -40,18 +47,32 @@ class Cache:
         return data
 
     def trim(self) -> None:
-        """Deletes the oldest entries that are over the size limit."""
+        """Deletes the oldest entries that are over the size limit, and what killed hosts left behind."""
         entries = []
         with self._optional():
             for entry in os.scandir(self._folder):
                 with contextlib.suppress(FileNotFoundError):  # another host is trimming too
                     if _ENTRY.fullmatch(entry.name):
                         entries.append((entry.stat().st_mtime, entry.stat().st_size, entry.name))
+                    elif (
+                        _DRAFT_OR_LOCK.fullmatch(entry.name)
+                        and time.time() - entry.stat().st_mtime > _ABANDONED_S
+                    ):
+                        self._store.delete(entry.name)
             room = self._max_bytes
             for _, size, name in sorted(entries, reverse=True):
                 if (room := room - size) < 0:
                     self._store.delete(name)
                     self._store.delete(f"{name}.lock")
+
+    def _make_room(self, size: int) -> None:
+        """A snapshot may be far larger than the cache. Hits count too: other hosts have just added them."""
+        with self._counting:
+            self._fetched += size
+            if self._fetched < _SLACK * self._max_bytes:
+                return
+            self._fetched = 0
+        self.trim()
 
     def _read(self, name: str, size: int) -> bytes | None:
         with contextlib.suppress(Error):

@@ -7,6 +7,7 @@ import threading
 import pytest
 
 from swe17_jax.errors import InputError
+from swe17_jax.store import documents
 from swe17_jax.store.folder import FolderStore
 from swe17_jax.sync import DeltaError, parts
 from swe17_jax.sync.cache import Cache
@@ -101,3 +102,24 @@ def test_the_oldest_entries_go_when_the_cache_is_over_its_limit(store, folder):
     subscriber.advance(2)
     assert sorted(entry.read_bytes() for entry in entries(folder)) == sorted(deltas)
     assert len(list(folder.glob("*/*.lock"))) <= 2 and stranger.exists()
+
+
+def test_weights_larger_than_the_cache_do_not_overfill_it_on_their_way(folder):
+    cache, most = Cache(folder, 2000), 0
+    for number in range(100):
+        data = bytes([number]) * 100
+        assert cache.fetch(documents.content_hash(data), 100, lambda data=data: data) == data
+        most = max(most, 100 * len(entries(folder)))
+    assert 2000 <= most <= 2200
+
+
+def test_what_killed_hosts_left_goes_once_it_is_old(folder):
+    cache = Cache(folder, 1e9)
+    names = [f".{'a' * 32}", f"{'a' * 32}.lock", "a" * 32, ".notes", f".{'b' * 32}", f"{'b' * 32}.lock"]
+    paths = [folder / "swe17-parts" / name for name in names]
+    for path in paths:
+        path.touch()
+    for path in paths[:4]:
+        os.utime(path, (0, 0))
+    cache.trim()
+    assert [path for path in paths if path.exists()] == paths[2:]
