@@ -49,7 +49,11 @@ class Subscriber:
 
     def _route(self, version: int) -> list[Manifest]:
         """Deltas from the version held, or a snapshot and the deltas after it: whichever has fewer bytes."""
-        held, target, cause = self.held.version if self.held else None, self.history[version], ""
+        try:
+            target = self.history[version]
+        except InputError as error:
+            raise DeltaError(f"version {version} cannot be reached: {error}") from None
+        held, cause = self.held.version if self.held else None, ""
         if held is not None and target.parent == held and target.folder not in self.broken:
             return [target]
         offers = self.history.snapshots()

@@ -314,7 +314,7 @@ def test_a_damaged_old_manifest_stops_neither_a_late_host_nor_a_restarted_traine
     publish(store, [4, 5], epoch=1)
     assert holds(subscribe(store, 5), masters(5))
     for version in (2, 3):
-        with pytest.raises(Error, match=f"{layout.manifest(2)} is damaged"):
+        with pytest.raises(DeltaError, match=f"{layout.manifest(2)} is damaged"):  # which a host survives
             subscribe(store, version)
 
 
