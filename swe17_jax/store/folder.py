@@ -1,18 +1,22 @@
 """A store in a folder."""
 
 import contextlib
+import errno
 import os
 import stat
 import uuid
-from collections.abc import Iterator, Sequence
+from collections.abc import Callable, Iterator, Sequence
 from pathlib import Path
-from typing import BinaryIO
+from typing import BinaryIO, TypeVar
 
 from swe17_jax.errors import StoreError, TooLarge
 from swe17_jax.protocols import OBJECT_BYTES
 
 _ABSENT = (FileNotFoundError, NotADirectoryError, IsADirectoryError)
 _FOLDER_TRIES = 100
+_STALE_TRIES = 10
+
+T = TypeVar("T")
 
 
 class FolderStore:
@@ -22,17 +26,8 @@ class FolderStore:
         self._root = Path(root).expanduser().absolute()
 
     def get(self, key: str, limit: int = OBJECT_BYTES) -> bytes | None:
-        with (
-            self._reporting("read", key),
-            contextlib.suppress(*_ABSENT),
-            open(self._root / key, "rb", opener=_open_at_once) as file,
-        ):
-            status = os.fstat(file.fileno())
-            if stat.S_ISREG(status.st_mode):
-                if status.st_size > limit:
-                    raise TooLarge(self.url(key), limit)
-                return file.read(status.st_size)
-        return None
+        with self._reporting("read", key):
+            return _afresh(lambda: self._read(key, limit))
 
     def put(self, key: str, data: bytes) -> None:
         with self._reporting("write", key), self._draft(key, data) as draft:
@@ -43,12 +38,12 @@ class FolderStore:
             try:
                 os.link(draft, self._root / key)  # unlike a rename, this fails if the key exists
             except FileExistsError:
-                return False
+                return draft.stat().st_nlink > 1  # on NFS it may be ours, from a try whose reply was lost
         return True
 
     def list(self, prefix: str, start: str = "") -> Sequence[str]:
         with self._reporting("list", prefix):
-            return sorted(self._walk(f"{prefix.rstrip('/')}/".lstrip("/"), start))
+            return _afresh(lambda: sorted(self._walk(f"{prefix.rstrip('/')}/".lstrip("/"), start)))
 
     def delete(self, key: str) -> None:
         with self._reporting("delete", key), contextlib.suppress(*_ABSENT):
@@ -59,6 +54,15 @@ class FolderStore:
 
     def url(self, key: str) -> str:
         return str(self._root / key)
+
+    def _read(self, key: str, limit: int) -> bytes | None:
+        with contextlib.suppress(*_ABSENT), open(self._root / key, "rb", opener=_open_at_once) as file:
+            status = os.fstat(file.fileno())
+            if stat.S_ISREG(status.st_mode):
+                if status.st_size > limit:
+                    raise TooLarge(self.url(key), limit)
+                return file.read(status.st_size)
+        return None
 
     def _walk(self, folder: str, start: str) -> Iterator[str]:
         with contextlib.suppress(*_ABSENT), os.scandir(self._root / folder) as entries:
@@ -89,6 +93,17 @@ class FolderStore:
             yield draft
         finally:
             draft.unlink(missing_ok=True)
+
+
+def _afresh(read: Callable[[], T]) -> T:
+    """On NFS an open file or folder goes stale when another machine replaces or deletes it."""
+    for _ in range(_STALE_TRIES):
+        try:
+            return read()
+        except OSError as error:
+            if error.errno != errno.ESTALE:
+                raise
+    return read()
 
 
 def _open_at_once(path: str, flags: int) -> int:

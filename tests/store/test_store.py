@@ -1,6 +1,7 @@
 """The contract that every store passes."""
 
 import concurrent.futures
+import errno
 import os
 import random
 
@@ -164,3 +165,30 @@ def test_a_write_survives_the_removal_of_its_folders(tmp_path, monkeypatch):
     monkeypatch.setattr(os, "fsync", lambda _: None)
     with concurrent.futures.ThreadPoolExecutor(3) as pool:
         list(pool.map(churn, range(3)))
+
+
+def test_a_link_that_nfs_made_but_reports_as_taken_is_ours(tmp_path, monkeypatch):
+    store, link = FolderStore(tmp_path), os.link
+    monkeypatch.setattr(os, "link", lambda *paths: (link(*paths), link(*paths)))  # the request is sent again
+    assert store.create("key", b"ours")
+    assert not store.create("key", b"ours")
+
+
+@pytest.mark.parametrize(("method", "call"), [("get", "fstat"), ("list", "scandir")])
+def test_a_read_is_tried_again_if_another_nfs_client_removes_its_file(tmp_path, monkeypatch, method, call):
+    store, real = FolderStore(tmp_path), getattr(os, call)
+    store.put("a/key", b"new")
+    key, expected = ("a/key", b"new") if method == "get" else ("a", ["a/key"])
+    faults = [errno.ESTALE] * 2
+
+    def stale(*args):
+        if faults:
+            raise OSError(faults.pop(), "Stale file handle")
+        return real(*args)
+
+    with monkeypatch.context() as patch:
+        patch.setattr(os, call, stale)
+        assert getattr(store, method)(key) == expected
+        faults += [errno.ESTALE] * 1000  # as when the export itself is gone
+        with pytest.raises(StoreError, match=f"{key}: Stale file handle"):
+            getattr(store, method)(key)
