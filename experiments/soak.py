@@ -23,7 +23,7 @@ def main(folder: str, seed: str, out: str) -> None:
         os.environ.update(bucket.environment)
         soak = Soak(bucket, Path(folder), int(seed))
         print(f"Running; the logs are in {folder}/logs", file=sys.stderr)
-        soak.run(FAULTS, STEPS)
+        soak.run(FAULTS, STEPS, "--optimizer.learning_rate=2e-4")  # or it solves every task before the end
         replay = soak.check(STEPS)
         rows = soak.cluster.ask("report")
     result = {

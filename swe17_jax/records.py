@@ -104,6 +104,7 @@ class Group:
     task_id: str
     episodes: tuple[Episode, ...]
     pause_s: float = 0.0  # how long its host's latest update had held up decoding
+    run: str = ""  # the id of the run that it was played for
 
     @property
     def scored(self) -> list[Episode]:

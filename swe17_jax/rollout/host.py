@@ -205,5 +205,6 @@ class Host:
         while self._played[0][0] < time.monotonic() - _RATE_WINDOW_S:
             self._played.popleft()
         key = layout.group(int(group.versions.max()), self._player, number)
-        data = encode_group(dataclasses.replace(group, pause_s=self._follower.pause_s))
+        group = dataclasses.replace(group, pause_s=self._follower.pause_s, run=self._listener.run.id)
+        data = encode_group(group)
         await asyncio.wrap_future(self._uploads.submit(self._store.create, key, data))

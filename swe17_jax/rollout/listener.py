@@ -2,6 +2,7 @@
 
 import time
 
+from swe17_jax.errors import require
 from swe17_jax.progress import say
 from swe17_jax.protocols import Store
 from swe17_jax.store import documents, layout
@@ -15,7 +16,11 @@ class Listener:
         self._heard_at = time.monotonic()  # by our own clock, which need not agree with the trainer's
         self._silent = False
         self.trainer: TrainerStatus | None = None
-        self.steps: int = read_run(store).config["steps"]
+        self.run = read_run(store)
+
+    @property
+    def steps(self) -> int:
+        return self.run.config["steps"]
 
     @property
     def is_gone(self) -> bool:
@@ -29,10 +34,11 @@ class Listener:
 
     def listen(self) -> None:
         heard, known = documents.read_or_skip(self._store, layout.TRAINER_STATUS, TrainerStatus), self.trainer
+        run = read_run(self._store)  # second, so that it is no older than the trainer that was heard
+        require(run.id == self.run.id, f"the run in {self._store.url('')} was replaced by another")
+        self.run, self._silence_s = run, run.config.get("sync.silence_s", self._silence_s)
         # A deposed trainer may overwrite the heartbeat before it finds out.
         if heard and heard != known and (known is None or heard.epoch >= known.epoch):
-            if known is None or heard.epoch > known.epoch:
-                self.steps = read_run(self._store).config["steps"]  # each start may change it
             self.trainer, self._heard_at = heard, time.monotonic()
         was_silent, self._silent = self._silent, time.monotonic() - self._heard_at > self._silence_s
         if self._silent and not was_silent:

@@ -67,6 +67,7 @@ def make_learner(run: StoredRun, mesh: Mesh) -> tuple[Plan, Learner]:
         vocab_size=model.vocab_size,
         context=run.limits.context,
         settings=settings,
+        run=run.id,
     )
     learner = Learner(
         config.optimizer, model, rl_loss(config.sampling, config.loss), plan.context, dtype, mesh

@@ -3,6 +3,7 @@
 import dataclasses
 import functools
 import os
+import uuid
 from collections.abc import Callable
 from typing import Any
 
@@ -43,24 +44,26 @@ class StoredRun:
     files: dict[str, bytes]
     tasks: list[Task]
     eval_tasks: list[Task]
+    id: str
 
 
 def read_stored(store: Store, run_dir: str) -> StoredRun:
     record = read_run(store)
-    files = {
-        name: documents.need(store, layout.model_file(name), _FILE_BYTES)
-        for name in hub.MODEL_FILES
-        if name in record.fingerprints
-    }
-    for name, data in files.items():
-        intact = documents.content_hash(data) == record.fingerprints[name]
-        require(intact, f"{store.url(layout.model_file(name))} has changed since the run began")
+
+    def read(key: str) -> bytes:
+        data = documents.need(store, key, _FILE_BYTES)
+        intact = documents.content_hash(data) == record.fingerprints.get(key)
+        require(intact, f"{store.url(key)} has changed since the run began")
+        return data
+
+    keys = {name: layout.model_file(name) for name in hub.MODEL_FILES}
+    files = {name: read(key) for name, key in keys.items() if key in record.fingerprints}
     tasks, eval_tasks = (
-        parse_tasks(documents.need(store, key, _FILE_BYTES), store.url(key))
-        for key in (layout.TRAIN_TASKS, layout.EVAL_TASKS)
+        parse_tasks(read(key), store.url(key)) for key in (layout.TRAIN_TASKS, layout.EVAL_TASKS)
     )
     config = stored_config(record, run_dir)
-    return StoredRun(config, AgentConfig(record.context, record.max_tokens), files, tasks, eval_tasks)
+    limits = AgentConfig(record.context, record.max_tokens)
+    return StoredRun(config, limits, files, tasks, eval_tasks, record.id)
 
 
 def stored_config(record: RunRecord, run_dir: str) -> RunConfig:
@@ -124,9 +127,11 @@ def _create(store: Store, config: RunConfig) -> Params:
             not store.list(folder),
             f"{store.url(folder)} is there without a run.json; choose another --run_dir",
         )
-    fingerprints = {name: documents.content_hash(data) for name, data in files.items()}
+    fingerprints = {key: documents.content_hash(data) for key, data in objects.items()}
     fingerprints |= {"tasks": _fingerprint(config.tasks), "eval_tasks": _fingerprint(config.eval_tasks)}
-    record = RunRecord(shared_settings(config), fingerprints, limits.context, limits.max_tokens)
+    record = RunRecord(
+        shared_settings(config), fingerprints, limits.context, limits.max_tokens, uuid.uuid4().hex
+    )
 
     params = _initial_params(config, files)
     # run.json goes last, so that it never names what is not there.

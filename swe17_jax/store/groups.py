@@ -31,6 +31,7 @@ class _Header:
     task_id: str
     episodes: list[dict]  # an episode's fields; in place of each segment, the lengths of its arrays
     pause_s: float
+    run: str
 
 
 def _arrays(segment: Segment) -> dict[str, np.ndarray]:
@@ -45,7 +46,7 @@ def encode_group(group: Group) -> bytes:
         for episode, own in zip(group.episodes, segments, strict=True)
     ]
     tensors = {name: np.concatenate([arrays[name] for own in segments for arrays in own]) for name in _DTYPES}
-    header = _Header(group.task_id, episodes, group.pause_s)
+    header = _Header(group.task_id, episodes, group.pause_s, group.run)
     tensors["header"] = np.frombuffer(documents.encode(header), np.uint8)
     body = safetensors.numpy.save(tensors)
     return body + documents.content_hash(body).encode()
@@ -75,7 +76,7 @@ def decode_group(data: bytes, key: str) -> Group:
         raise
     except (safetensors.SafetensorError, LookupError, TypeError, ValueError) as error:
         raise InputError(f"{key} is not a well-formed group: {error!r}") from None
-    return Group(header.task_id, tuple(episodes), header.pause_s)
+    return Group(header.task_id, tuple(episodes), header.pause_s, header.run)
 
 
 def check_group(group: Group, *, vocab_size: int, context: int, max_kept: int) -> None:

@@ -16,6 +16,7 @@ class RunRecord:
     fingerprints: dict[str, str]  # of the model's files and the task files
     context: int  # the limits that the tasks were fitted to
     max_tokens: int
+    id: str = ""  # random: it tells this run from an earlier one in the same place
 
     def __post_init__(self) -> None:
         require(isinstance(self.config.get("steps"), int), "it has no number of steps")

@@ -2,6 +2,7 @@
 
 import collections
 import dataclasses
+import itertools
 from collections.abc import Callable
 from typing import Any
 
@@ -72,6 +73,12 @@ def audit(
         problems.append(
             f"{len(differing)} steps give other weights than were published, first {differing[0]}"
         )
+        steps = [history[v].step for v in range(history.first_since(first), len(history))]
+        if redone := [later for step, later in itertools.pairwise(steps) if later <= step]:
+            problems.append(
+                f"a restarted trainer redid step {redone[-1]} with another result, so under other settings "
+                "than the ledger's; choose a later --from_step"
+            )
     uses = collections.Counter(group.key for entry in entries for group in entry.trained)
     problems += [f"{key} was trained on {count} times" for key, count in uses.items() if count > 1]
     last = entries[-1].step if entries else first

@@ -43,7 +43,9 @@ class Chooser:
                     judged[verdict].append(arrival)
                     if verdict == TRAINED:
                         fruitless.clear()
-                    elif verdict != STALE:  # fresh ones are sure to come while the trainer waits
+                    # Fresh groups are sure to follow stale ones. And what made an earlier start give up
+                    # may have been put right since.
+                    elif verdict != STALE and arrival.key not in self.intake.inherited:
                         fruitless.append(arrival)
                 if len(fruitless) >= config.patience:
                     raise NoSignal(_explain(fruitless, step))
@@ -79,9 +81,14 @@ def _explain(fruitless: list[Arrival], step: int) -> str:
     counts = {NO_SIGNAL: len(fruitless) - invalid, INVALID: invalid}
     rewards = [reward for arrival in fruitless for reward in arrival.rewards]
     mean = f"; their mean reward is {sum(rewards) / len(rewards):.2f}" if rewards else ""
+    cause = (
+        "A group has no signal when its episodes all score alike: the tasks may be too hard or too easy for "
+        "this model"
+        if rewards
+        else f"The last was refused: {fruitless[-1].refusal or 'its episodes all ended in errors'}"
+    )
     return (
         f"none of the last {len(fruitless)} groups could be trained on "
         f"({', '.join(f'{count} {verdict}' for verdict, count in counts.items() if count)}{mean}). "
-        "A group has no signal when its episodes all score alike: the tasks may be too hard or too easy for "
-        f"this model. --steps={step} ends the run here, and a larger --train.patience goes on"
+        f"{cause}. --steps={step} ends the run here, and a larger --train.patience goes on"
     )

@@ -26,6 +26,7 @@ class Arrival:
     group: Group | None  # None if it was refused
     oldest_step: int = 0  # of the weights that drew its oldest token
     signal: bool = False
+    refusal: str = ""
 
     @property
     def rewards(self) -> list[float]:
@@ -51,6 +52,7 @@ class Intake:
         self._seen = {key for entry in read_ledger(store, since, steps) for key in entry.keys}
         self._pending: dict[str, Arrival] = {}
         self._lock = threading.Lock()
+        self.inherited = set(store.list(layout.GROUPS, layout.numbered(layout.GROUPS, self._version)))
 
     def poll(self, step: int) -> None:
         self._version = max(self._version, self._window(step))
@@ -105,6 +107,7 @@ class Intake:
             require(layout.is_group(key), "its name is not a group's")
             data = documents.need(self._store, key, GROUP_BYTES)
             group = decode_group(data, "it")
+            require(group.run == plan.run, "it was played for another run")
             max_kept = plan.sampling.max_kept if plan.sampling.top_p < 1 else 0
             check_group(group, vocab_size=plan.vocab_size, context=plan.context, max_kept=max_kept)
             oldest, newest = int(group.versions.min()), int(group.versions.max())
@@ -115,5 +118,5 @@ class Intake:
         except InputError as error:
             key = key.encode(errors="backslashreplace").decode()  # a file's name need not be valid in JSON
             say(f"Setting aside {key}: {error}")
-            return Arrival(key, "", None)
+            return Arrival(key, "", None, refusal=str(error))
         return Arrival(key, documents.content_hash(data), group, oldest_step, has_signal(_rewards(group)))

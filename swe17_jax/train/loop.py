@@ -135,6 +135,8 @@ class Trainer:
 
     def _await_evaluations(self) -> None:
         self._activity, latest = "waiting for a host to evaluate", self._publisher.latest
+        if self._step:
+            documents.need(self._store, layout.metrics(self._step))  # without it the run is never done
         evaluation = layout.evaluation(latest.version)
         if self._store.get(evaluation) is None:
             pin(self._store, latest.version)  # it has no pin if --steps was lowered to it

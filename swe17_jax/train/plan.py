@@ -49,6 +49,7 @@ class Plan:
     vocab_size: int
     context: int
     settings: dict[str, Any]  # for the ledger
+    run: str = ""  # its id
 
     def publishes(self, step: int) -> bool:
         return step % self.sync.publish_every == 0 or step == self.steps

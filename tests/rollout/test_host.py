@@ -229,6 +229,18 @@ def test_a_full_disk_ends_the_host_with_its_cause(scene, monkeypatch):
     assert read_status(scene.store)["hosts"] == []
 
 
+def test_a_host_leaves_a_run_that_was_replaced(scene):
+    async def replace():
+        await until(lambda: scene.groups(0))
+        scene.store.put(layout.RUN, documents.encode(RunRecord({"steps": STEPS}, {}, 64, 8, "new")))
+        await asyncio.Event().wait()
+
+    scene.publish(1)
+    scene.beat()
+    with pytest.raises(InputError, match="was replaced by another"):
+        scene.serve(replace)
+
+
 def test_a_version_in_another_format_is_named(scene):
     scene.publish(1)
     scene.store.put(layout.manifest(1), b'{"format": 2}')

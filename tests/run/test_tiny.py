@@ -130,6 +130,13 @@ def test_a_finished_run_is_left_alone_and_a_conflict_is_named(trained, capsys):
     assert contents() == before
 
 
+def test_a_stored_task_file_that_has_lost_a_line_is_named(trained, tmp_path, capsys):
+    tasks = shutil.copytree(trained.folder, tmp_path / "run") / "tasks/train.jsonl"
+    tasks.write_text(tasks.read_text().partition("\n")[2])
+    status, _, err = call(capsys, "run", f"--run_dir={tmp_path / 'run'}")
+    assert (status, "train.jsonl has changed" in err) == (1, True)
+
+
 def test_in_lockstep_a_seed_fixes_every_digest_through_stops_and_kills(short, tmp_path):
     def command(name, **settings):
         return "run", "--lockstep", *flags(short | {"run_dir": tmp_path / name, "steps": 9} | settings)

@@ -11,7 +11,17 @@ from swe17_jax.store.folder import FolderStore
 from swe17_jax.sync.history import Manifest
 from swe17_jax.train.audit import audit
 from swe17_jax.train.ledger import Entry, read_entry
-from tests.train.script import alter, learner, plan, trained, trainer, upload, useful, versions
+from tests.train.script import (
+    alter,
+    learner,
+    lose_checkpoint,
+    plan,
+    trained,
+    trainer,
+    upload,
+    useful,
+    versions,
+)
 
 
 @pytest.fixture(scope="module")
@@ -44,6 +54,12 @@ def test_a_clean_run_matches_across_a_restart(run, asked, first):
 def test_settings_that_cannot_be_had_are_named(run):
     found = audit(run, None, lambda _: (plan(4), learner()))
     assert (found.matches, found.differences) == (False, ["baseline was 'mean' and is 'length'"])
+
+
+def test_a_step_redone_under_other_settings_is_named(run):
+    lose_checkpoint(run, 4)
+    trainer(run, 4).train()
+    assert "redid step 4 with another result" in replay(run).problems[-1]
 
 
 def with_rewards(store, step, rewards):

@@ -1,5 +1,8 @@
 """The trainer against a scripted host."""
 
+import dataclasses
+import itertools
+
 import numpy as np
 import pytest
 
@@ -62,9 +65,30 @@ def test_bad_groups_are_set_aside_by_name_and_the_run_goes_on(store, capsys):
 
 
 def test_only_groups_without_signal_end_the_run_with_a_message(store):
+    started = trainer(store, 1, patience=5)
     upload(store, *[group([0, 0])] * 5)
     with pytest.raises(Error, match=r"last 5 groups.*5 no_signal; their mean reward is 0.00"):
-        trainer(store, 1, patience=5).train()
+        started.train()
+
+
+def test_another_runs_groups_end_the_run_by_name_and_do_not_end_its_restart(store):
+    started = trainer(store, 1, patience=5)
+    upload(store, *(dataclasses.replace(made, run="other") for made in useful(5)))
+    with pytest.raises(Error, match=r"5 invalid.*played for another run"):
+        started.train()
+
+    waits = itertools.count()
+    stop = Script(store, lambda: next(waits) == 20 and upload(store, *useful(1), first=5))
+    trainer(store, 1, stop, patience=5).train()
+    assert trained(store) == [layout.group(0, "host", 5)]
+
+
+def test_a_run_that_has_lost_its_last_metrics_says_so(store):
+    upload(store, *useful(1))
+    trainer(store, 1).train()
+    store.delete(layout.metrics(1))
+    with pytest.raises(Error, match="metrics/00000001 is missing"):
+        trainer(store, 1).train()
 
 
 def test_nothing_is_published_from_a_non_finite_gradient(store):
