@@ -26,6 +26,7 @@ $(VENV)/.installed: pyproject.toml | $(VENV)/bin/pip
 
 $(VENV)/.installed-test: pyproject.toml | $(VENV)/bin/pip
 	$(VENV)/bin/pip install -e '.[test]'
+	$(VENV)/bin/pip install --no-deps --upgrade --target $(VENV)/share/trl 'trl==1.20.*'  # for its chat templates
 	touch $@ $(VENV)/.installed
 
 # Where it cannot be installed, swe17 itself says what to do instead.

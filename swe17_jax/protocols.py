@@ -1,7 +1,7 @@
 """The three seams at which back ends are swapped."""
 
 import dataclasses
-from collections.abc import Mapping, Sequence
+from collections.abc import Hashable, Mapping, Sequence
 from typing import Protocol
 
 import numpy as np
@@ -60,15 +60,25 @@ class Sandbox(Protocol):
     def write(self, path: str, text: str) -> None:
         """Writes a file in the workspace, and the folders above it."""
 
+    def files(self) -> Sequence[str]:
+        """The paths of the workspace's regular files, in order. No link is followed."""
+
     def close(self) -> None:
         """Removes the workspace."""
 
 
-class Engine(Protocol):
+class Sampler(Protocol):
     """Tokens in, tokens out."""
 
     async def generate(self, request: Request) -> Samples:
         """Samples up to and including a stop id, or `max_tokens`."""
+
+    def release(self, context: Hashable) -> None:
+        """Says that no more requests will name this context."""
+
+
+class Engine(Sampler, Protocol):
+    """A sampler whose weights follow a run."""
 
     async def update(
         self, weights: Mapping[str, np.ndarray], version: int, changes: Sequence[Change] | None = None

@@ -2,10 +2,12 @@
 
 import dataclasses
 import enum
-from collections.abc import Mapping
+from collections.abc import Hashable, Mapping
 from typing import Any
 
 import numpy as np
+
+SUCCESS = 1.0  # the least score that counts as one
 
 
 @dataclasses.dataclass(frozen=True)
@@ -51,6 +53,7 @@ class Request:
     max_tokens: int
     stop_ids: frozenset[int]
     seed: int  # 64 bits; with a token's position it fixes that token's draw
+    context: Hashable = None  # if given, the engine keeps this context for the next request that names it
 
 
 @dataclasses.dataclass(frozen=True, eq=False)
@@ -79,8 +82,11 @@ class Stop(enum.StrEnum):
     """Why an episode ended."""
 
     SUBMITTED = "submitted"
+    TURN_LIMIT = "turn_limit"
     TOKEN_LIMIT = "token_limit"
-    ERROR = "error"  # the sandbox or grader broke
+    OBSERVATION_LIMIT = "observation_limit"
+    TIME_LIMIT = "time_limit"
+    ERROR = "error"  # the sandbox, the grader or a plug-in broke
 
 
 @dataclasses.dataclass(frozen=True, eq=False)
@@ -89,7 +95,9 @@ class Episode:
     score: float | None  # None after an error: the episode is left out, not scored 0
     reason: str  # the grader's word, or the error
     stop: Stop
-    turns: int = 1
+    turns: int = 1  # replies, not counting summaries
+    tool_s: float = 0.0
+    summary_tokens: int = 0  # if there are any, every segment but the last ends in a summary
 
     @property
     def length(self) -> int:
@@ -109,6 +117,10 @@ class Group:
     @property
     def scored(self) -> list[Episode]:
         return [episode for episode in self.episodes if episode.score is not None]
+
+    @property
+    def scores(self) -> list[float]:
+        return [float(episode.score) for episode in self.episodes if episode.score is not None]
 
     @property
     def versions(self) -> np.ndarray:

@@ -1,6 +1,7 @@
 """Text and chat messages to ids. What users and models write never becomes a control token."""
 
 import codecs
+import functools
 import json
 import re
 import secrets
@@ -12,7 +13,8 @@ import tokenizers
 
 from swe17_jax.errors import InputError, require
 
-Message = Mapping[str, str]  # {"role": ..., "content": ...}
+Message = Mapping[str, Any]  # {"role": ..., "content": ...}
+Tools = Sequence[Mapping[str, Any]] | None  # JSON schemas
 
 
 class Tokenizer:
@@ -73,20 +75,27 @@ class Tokenizer:
         self._real_ids = {
             self._tokenizer.token_to_id(self._aliases[t.content]): i for i, t in control.items()
         }
+        self.markup_ids = self.stop_ids.union(control)
+        self._marker = f"<{self._secret}>"
 
-    def _escape(self, message: Message) -> Message:
-        # An assistant may write <think>, and templates look for it.
-        pattern = self._special if message["role"] == "assistant" else self._control
-        content = pattern.sub(lambda m: m[0][0] + f"({self._secret})" + m[0][1:], message["content"])
-        return {"role": message["role"], "content": content}
+    def _escape(self, value: Any, pattern: re.Pattern[str]) -> Any:
+        if isinstance(value, str):
+            return pattern.sub(lambda m: m[0][0] + f"({self._secret})" + m[0][1:], value)
+        if isinstance(value, Mapping):
+            return {key: self._escape(inner, pattern) for key, inner in value.items()}
+        return [self._escape(inner, pattern) for inner in value] if isinstance(value, list) else value
 
-    def _render(self, messages: Sequence[Message], *, reply_next: bool) -> str:
+    def _render(self, messages: Sequence[Message], tools: Tools = None, *, reply_next: bool) -> str:
         try:
             return self._template.render(
-                messages=[self._escape(message) for message in messages],
+                # An assistant may write <think>, and templates look for it.
+                messages=[
+                    self._escape(m, self._special if m["role"] == "assistant" else self._control)
+                    for m in messages
+                ],
                 add_generation_prompt=reply_next,
                 enable_thinking=False,
-                tools=None,
+                tools=self._escape(tools, self._control),
                 documents=None,
                 **self._named,
             )
@@ -109,19 +118,50 @@ class Tokenizer:
         # A model's vocabulary may be padded past its tokenizer's, into the aliases' ids.
         return self._tokenizer.decode([int(i) for i in ids if i < self.size], skip_special_tokens=False)
 
-    def prompt(self, messages: Sequence[Message], opening: str = "") -> list[int]:
-        """The conversation up to the assistant's next turn, which begins with `opening`."""
-        start = self._escape({"role": "assistant", "content": opening})["content"]
-        return self._encode_markup(self._render(messages, reply_next=True) + start)
+    def decode_after(self, previous: int, ids: Sequence[int]) -> str:
+        """Keeps a leading space, which some tokenizers strip from the start of a text."""
+        return self.decode([previous, *ids]).removeprefix(self.decode([previous]))
 
-    def reply(self, messages: Sequence[Message], content: str) -> list[int]:
-        """What a model would sample after `prompt(messages)` to say `content` and end its turn."""
-        marker = f"<{self._secret}>"
-        after = self._render([*messages, {"role": "assistant", "content": marker}], reply_next=False)
-        stops = [i for i in self._encode_markup(after.rpartition(marker)[2]) if i in self.stop_ids]
-        require(stops or self.stop_ids, "the model names no end-of-sequence token")
-        text = self._escape({"role": "assistant", "content": content})["content"]
-        return [*self._encode_continuation(text), stops[0] if stops else min(self.stop_ids)]
+    def prompt(self, messages: Sequence[Message], opening: str = "", tools: Tools = None) -> list[int]:
+        """The conversation up to the assistant's next turn, which begins with `opening`."""
+        rendered = self._render(messages, tools, reply_next=True)
+        return self._encode_markup(rendered + self._escape(opening, self._special))
+
+    def around(self, request: str, tools: Tools) -> tuple[list[int], list[int]]:
+        """The prompt of a user's request, in two parts: ids put between them continue the request."""
+        rendered = self._render([{"role": "user", "content": request + self._marker}], tools, reply_next=True)
+        before, _, after = rendered.partition(self._marker)
+        return self._encode_markup(before), self._encode_continuation(after)
+
+    def _from_reply_on(self, calls: list[dict], messages: Sequence[Message], tools: Tools) -> str:
+        """What the template writes after the text of a reply. No real history goes through it again."""
+        reply = {"role": "assistant", "content": self._marker, **({"tool_calls": calls} if calls else {})}
+        rendered = self._render(
+            [{"role": "user", "content": "."}, reply, *messages], tools, reply_next=bool(messages)
+        )
+        require(self._marker in rendered, "the model's chat template drops the text of a reply")
+        return rendered.rpartition(self._marker)[2]
+
+    def written(self, calls: list[dict], tools: Tools) -> str:
+        """Tool calls as the template writes them."""
+        return self._from_reply_on(calls, [], tools)
+
+    @functools.cached_property
+    def end_of_turn(self) -> list[int]:
+        """The stop id with which the template ends a reply, if it has one."""
+        return [i for i in self._encode_markup(self._from_reply_on([], [], None)) if i in self.stop_ids][:1]
+
+    def after_reply(self, calls: list[dict], messages: Sequence[Message], tools: Tools) -> list[int]:
+        """From after the stop id of a reply that made these calls, through `messages`, to the next reply."""
+        ids = self._encode_continuation(self._from_reply_on(calls, messages, tools))
+        end = self.end_of_turn
+        return ids[ids.index(end[0]) + 1 :] if end and end[0] in ids else ids
+
+    def reply(self, content: str) -> list[int]:
+        """What a model would sample after a prompt to say `content` and end its turn."""
+        require(self.stop_ids, "the model names no end-of-sequence token")
+        ids = self._encode_continuation(self._escape(content, self._special))
+        return ids + (self.end_of_turn or [min(self.stop_ids)])
 
     def ids_containing(self, text: str) -> frozenset[int]:
         pieces = self._tokenizer.decode_batch([[i] for i in range(self.size)])
@@ -157,7 +197,8 @@ def _compile_template(files: Mapping[str, bytes], settings: Mapping[str, Any]) -
     # transformers' own tag marks the assistant's text, and renders as its body.
     source = re.sub(r"(\{%[-+]?\s*(?:end)?)generation(?=\s*[-+]?%\})", r"\1with", source)
     # No `strftime_now`: a prompt that holds today's date would not be reproducible.
-    environment = jinja2.sandbox.ImmutableSandboxedEnvironment(
+    # Lists may be changed, as some of Kimi's templates do: each rendering gets copies.
+    environment = jinja2.sandbox.SandboxedEnvironment(
         trim_blocks=True, lstrip_blocks=True, extensions=["jinja2.ext.loopcontrols"]
     )
     environment.globals["raise_exception"] = refuse

@@ -75,7 +75,7 @@ def test_what_a_user_writes_stays_text(style, text):
 
 def test_an_assistant_may_think_but_not_end_its_turn_with_text():
     tokenizer = Tokenizer(byte_tokenizer_files())
-    ids = tokenizer.reply([user("hi")], "<think>a</think><|im_end|>")
+    ids = tokenizer.reply("<think>a</think><|im_end|>")
     assert [i for i in ids if i >= END_OF_TEXT] == [THINK, END_THINK, END]
     assert tokenizer.decode(ids) == "<think>a</think><|im_end|><|im_end|>"
     assert tokenizer.prompt([user("hi")], "<|im_end|>").count(END) == 1
@@ -87,7 +87,7 @@ def test_a_reply_continues_its_prompt_exactly(style):
     prompt = tokenizer.prompt([user("hi")], "```python\n")
     assert tokenizer.decode(prompt).endswith("```python\n")
     for content in ("def f():\n    pass\n", "  x", "\n\nx", ""):
-        *body, stop = tokenizer.reply([user("hi")], content)
+        *body, stop = tokenizer.reply(content)
         assert tokenizer.decode(prompt + body) == tokenizer.decode(prompt) + content
         assert stop in tokenizer.stop_ids
 
@@ -100,7 +100,7 @@ def test_stop_ids_come_from_every_file_even_if_one_is_the_padding():
     tokenizer = Tokenizer(files)
     assert tokenizer.stop_ids == {0, 5, END, END_OF_TEXT}
     # The template's own end of turn, without the newline after it.
-    assert tokenizer.reply([user("hi")], "hello") == [*tokenizer.encode("hello"), END]
+    assert tokenizer.reply("hello") == [*tokenizer.encode("hello"), END]
 
 
 def test_ids_past_the_tokenizers_vocabulary_decode_to_nothing():

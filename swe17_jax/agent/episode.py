@@ -1,108 +1,128 @@
-"""Plays an episode: prompt, sample, edit, grade."""
+"""Plays an episode: sample a reply, run its calls, show the results, and compact when the context is full."""
 
 import dataclasses
 import functools
-from collections.abc import Awaitable, Callable, Mapping, Sequence
+from collections.abc import Callable
 
-import numpy as np
-
-from swe17_jax.agent.repair import Brief, brief
-from swe17_jax.errors import SandboxError, require
-from swe17_jax.options import option
-from swe17_jax.progress import say
-from swe17_jax.protocols import Engine
-from swe17_jax.records import Episode, Grade, Request, Segment, Stop, Task
-from swe17_jax.tokenizer import Tokenizer
-
-Grader = Callable[[Task, Mapping[str, str]], Awaitable[Grade]]
-
-_UNKNOWN_ANSWER_TOKENS = 256
-_MAX_CHARACTERS_PER_TOKEN = 64  # lets a huge prompt be refused without tokenizing it
+from swe17_jax.agent.chat import Chat
+from swe17_jax.agent.config import AgentConfig
+from swe17_jax.agent.session import Grader, Session
+from swe17_jax.agent.tools import Call, ToolError
+from swe17_jax.agent.transcript import Transcript
+from swe17_jax.errors import SandboxError
+from swe17_jax.protocols import Sampler, Sandbox
+from swe17_jax.records import Episode, Grade, Stop, Task
 
 
 @dataclasses.dataclass(frozen=True)
-class AgentConfig:
-    context: int = option(
-        1024, "Most tokens in a prompt and its reply. The cache is only as long as the tasks need."
-    )
-    max_tokens: int = option(0, "Most tokens in a reply. 0 leaves room for the longest reference solution.")
-
-    def __post_init__(self) -> None:
-        require(
-            self.context >= 2 and self.max_tokens >= 0, "agent.context and agent.max_tokens must be positive"
-        )
-
-
-def _prompt(tokenizer: Tokenizer, words: Brief) -> list[int]:
-    return tokenizer.prompt([{"role": "user", "content": words.request}], words.opening)
-
-
-def _answer(tokenizer: Tokenizer, task: Task, words: Brief) -> list[int]:
-    return tokenizer.reply([{"role": "user", "content": words.request}], words.answer(task.solution))
-
-
-def demonstration(tokenizer: Tokenizer, task: Task) -> tuple[list[int], list[int]]:
-    """A task's prompt, and the reply that writes its solution."""
-    words = brief(task)
-    require(task.solution, f"task {task.id!r} has no solution to learn from")
-    new = sorted(task.solution.keys() - set(words.paths))
-    require(not new, f"task {task.id!r}: its solution adds {new[:1]}, which a reply cannot; list it in files")
-    return _prompt(tokenizer, words), _answer(tokenizer, task, words)
-
-
-def fit(config: AgentConfig, tokenizer: Tokenizer, tasks: Sequence[Task], max_positions: int) -> AgentConfig:
-    """Resolves the limits to what the tasks need. Refuses a task whose prompt leaves no room to reply."""
-    context = min(config.context, max_positions)
-    source = "--agent.context" if context < max_positions else "the model's limit"
-    longest_prompt, longest_answer, cramped = 0, 0, []
-    for task in tasks:
-        words = brief(task)
-        too_long = f"task {task.id!r}: its prompt is too long for the context of {context} tokens ({source})"
-        require(len(words.request) <= context * _MAX_CHARACTERS_PER_TOKEN, too_long)
-        length = len(_prompt(tokenizer, words))
-        require(
-            length + max(config.max_tokens, 1) <= context, f"{too_long}: it has {length}, before the reply"
-        )
-        answer = len(_answer(tokenizer, task, words)) if task.solution else _UNKNOWN_ANSWER_TOKENS
-        # The end-of-turn token after the closing fence is not needed.
-        if task.solution and answer - 1 > (config.max_tokens or context - length):
-            cramped.append(task.id)
-        longest_prompt, longest_answer = max(longest_prompt, length), max(longest_answer, answer)
-    if cramped:
-        flag = "--agent.max_tokens" if config.max_tokens else source
-        say(
-            f"Warning: the solutions of {len(cramped)} tasks, such as {cramped[0]!r}, "
-            f"do not fit a reply ({flag})"
-        )
-    max_tokens = config.max_tokens or longest_answer * 5 // 4 + 8
-    return AgentConfig(context=min(context, longest_prompt + max_tokens), max_tokens=max_tokens)
-
-
 class Agent:
-    def __init__(self, config: AgentConfig, tokenizer: Tokenizer, engine: Engine, grade: Grader) -> None:
-        self._config, self._tokenizer, self._engine, self._grade = config, tokenizer, engine, grade
-        self._fence_ids = functools.cache(tokenizer.ids_containing)
+    config: AgentConfig  # as `limits.fit` leaves it
+    chat: Chat
+    sampler: Sampler
+    open_sandbox: Callable[[], Sandbox]
+    verify: Grader
 
-    async def play(self, task: Task, seed: int) -> Episode:
-        words = brief(task)
-        prompt = _prompt(self._tokenizer, words)
-        # With one file to write, nothing after its closing fence matters.
-        stop_ids = self._tokenizer.stop_ids | (self._fence_ids(words.fence) if words.opening else frozenset())
-        max_tokens = min(self._config.max_tokens, self._config.context - len(prompt))
-        samples = await self._engine.generate(Request(tuple(prompt), max_tokens, stop_ids, seed))
+    @functools.cached_property
+    def room(self) -> tuple[int, int]:
+        return self.chat.room(self.config.observation_tokens)
 
-        sampled = samples.tokens.tolist()
-        positions = len(prompt) + np.arange(len(sampled), dtype=np.int32)
-        segments = (Segment(np.array(prompt + sampled, np.int32), positions, samples),)
-        stop = Stop.SUBMITTED if sampled[-1] in stop_ids else Stop.TOKEN_LIMIT
-        # Decoded after its prompt, a reply keeps a leading space that some tokenizers would strip.
-        tail = prompt[-1:]
-        reply = self._tokenizer.decode(tail + sampled).removeprefix(self._tokenizer.decode(tail))
-        edits = words.edits(reply)
-        if not edits:
-            return Episode(segments, 0.0, "no_code", stop)
+    async def play(self, task: Task, seed: int, sampler: Sampler | None = None) -> Episode:
+        play = _Play(self, task, seed, sampler or self.sampler)
+        score: float | None
         try:
-            grade = await self._grade(task, edits)
+            stop = await play.take_turns()
+            grade = (
+                Grade(0.0, "timeout") if stop == Stop.TIME_LIMIT else await play.session.grade(self.verify)
+            )
+            score, reason = grade.reward, grade.reason
         except SandboxError as error:
-            return Episode(segments, None, str(error), Stop.ERROR)
-        return Episode(segments, grade.reward, grade.reason, stop)
+            score, reason, stop = None, str(error), Stop.ERROR
+        finally:
+            segments = play.transcript.close()
+            play.session.close()
+        return Episode(segments, score, reason, stop, play.turns, play.session.tool_s, play.summary_tokens)
+
+
+class _Play:
+    def __init__(self, agent: Agent, task: Task, seed: int, sampler: Sampler) -> None:
+        self._agent, self._config, self._chat, self._task = agent, agent.config, agent.chat, task
+        self._start, self._stop_ids = self._chat.start(task), self._chat.stop_ids(task)
+        self.transcript = Transcript(sampler, self._start, seed, continues=self._config.max_turns > 1)
+        self.session = Session(self._chat.environment, self._chat.tools, task, agent.open_sandbox)
+        self.turns = self.summary_tokens = self._observed = 0
+        self._carried: list[int] = []  # where the turns start that a truncation kept
+
+    @property
+    def _tokens_left(self) -> int:
+        total = self._config.total_tokens
+        return total - self.transcript.sampled if total else self._config.context
+
+    async def take_turns(self) -> Stop:
+        config, transcript = self._config, self.transcript
+        while True:
+            most = min(config.max_tokens, config.context - len(transcript.tokens), self._tokens_left)
+            reply = await transcript.sample(most, self._stop_ids)
+            self.turns += 1
+            ended = reply[-1] in self._stop_ids
+            try:
+                calls, outputs = await self._act(reply, ended)
+            except TimeoutError:
+                return Stop.TIME_LIMIT
+            if self.session.done:
+                return Stop.SUBMITTED
+            if self._tokens_left <= 0 or (self.turns == config.max_turns and not ended):
+                return Stop.TOKEN_LIMIT
+            if self.turns == config.max_turns:
+                return Stop.TURN_LIMIT
+            if stop := await self._observe(calls, outputs, ended):
+                return stop
+
+    async def _act(self, reply: list[int], ended: bool) -> tuple[list[Call], list[str]]:
+        tokenizer, start = self._chat.tokenizer, self.transcript.starts[-1]
+        text = tokenizer.decode_after(
+            self.transcript.tokens[start - 1], reply[: -1 if reply[-1] in tokenizer.stop_ids else None]
+        )
+        try:
+            calls = self._chat.calls(self._task, text, ended)
+            if self.turns < self._config.max_turns and not self._chat.has_room(calls, self._agent.room[0]):
+                raise ToolError("your reply calls too many tools")
+        except ToolError as error:
+            return [], [f"Error: {error}"]
+        return calls, await self.session.call(calls, self._config.total_tool_s)
+
+    async def _observe(self, calls: list[Call], outputs: list[str], ended: bool) -> Stop | None:
+        """Leaves the transcript ready for the next reply, in this context or a new one."""
+        config, chat, transcript = self._config, self._chat, self.transcript
+        (room, room_asking), end = self._agent.room, chat.tokenizer.end_of_turn
+        transcript.tokens += [] if ended else end
+        observation = chat.observation(calls, outputs, room - len(end))
+        self._observed += len(observation)
+        if 0 < config.total_observation_tokens < self._observed:
+            return Stop.OBSERVATION_LIMIT
+
+        after_next_reply = len(transcript.tokens) + len(observation) + config.max_tokens
+        if config.compaction == "truncate":
+            transcript.tokens += observation
+            if after_next_reply > config.context:
+                self._truncate()
+        elif after_next_reply + room_asking + config.summary_tokens <= config.context:
+            transcript.tokens += observation
+        elif config.total_tokens and self._tokens_left <= config.summary_tokens:
+            return Stop.TOKEN_LIMIT
+        else:  # the last check reserved room for this
+            transcript.tokens += chat.observation(
+                calls, outputs, room_asking - len(end), ask_for_summary=True
+            )
+            summary = await transcript.sample(config.summary_tokens, self._stop_ids)
+            self.summary_tokens += len(summary)
+            transcript.restart(chat.resume(self._task, summary if config.compaction == "summary" else []))
+        return None
+
+    def _truncate(self) -> None:
+        """Keeps the latest turn, and as many before it as leave half the room free."""
+        tokens, head = self.transcript.tokens, len(self._start)
+        starts = self._carried + self.transcript.starts
+        most = (self._config.context - self._config.max_tokens - head) // 2
+        kept = [start for start in starts if len(tokens) - start <= most] or starts[-1:]
+        self.transcript.restart(self._start + tokens[kept[0] :])
+        self._carried = [start - kept[0] + head for start in kept]

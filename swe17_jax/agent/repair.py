@@ -5,7 +5,9 @@ import re
 from collections.abc import Mapping
 from pathlib import PurePosixPath
 
+from swe17_jax.errors import require
 from swe17_jax.records import Task
+from swe17_jax.tokenizer import Tokenizer
 
 
 @dataclasses.dataclass(frozen=True)
@@ -68,3 +70,18 @@ def brief(task: Task) -> Brief:
         ask = "Write the correct function." if lone_function else "Write the whole corrected file."
         request = f"{_block(paths[0], code, fence)}\nThis is wrong. {task.prompt} {ask}"
     return Brief(request, _opening(paths[0], fence), fence, paths)
+
+
+def answer_ids(tokenizer: Tokenizer, task: Task) -> list[int]:
+    """The reply that writes a task's solution."""
+    return tokenizer.reply(brief(task).answer(task.solution))
+
+
+def demonstration(tokenizer: Tokenizer, task: Task) -> tuple[list[int], list[int]]:
+    """A task's prompt, and the reply that writes its solution."""
+    words = brief(task)
+    require(task.solution, f"task {task.id!r} has no solution to learn from")
+    new = sorted(task.solution.keys() - set(words.paths))
+    require(not new, f"task {task.id!r}: its solution adds {new[:1]}, which a reply cannot; list it in files")
+    prompt = tokenizer.prompt([{"role": "user", "content": words.request}], words.opening)
+    return prompt, answer_ids(tokenizer, task)

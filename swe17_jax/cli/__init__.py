@@ -17,12 +17,13 @@ COMMANDS = {
     "export": "Write a run's weights as a Hugging Face folder.",
     "status": "Say where a run stands.",
     "report": "Print a run's metrics.",
+    "episodes": "Print a step's episodes: turns, summaries, rewards, costs and weight versions.",
     "replay": "Recompute a run from its ledger, and compare the result with what was published.",
 }
 _USAGE = "\n".join(
     [
         "usage: swe17 COMMAND [--flag=value ...]\n",
-        *(f"  {name:9}{text}" for name, text in COMMANDS.items()),
+        *(f"  {name:10}{text}" for name, text in COMMANDS.items()),
         "\n`swe17 COMMAND --help` lists a command's flags.",
     ]
 )

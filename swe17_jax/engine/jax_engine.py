@@ -2,8 +2,9 @@
 
 import asyncio
 import dataclasses
+import functools
 import time
-from collections.abc import Mapping, Sequence
+from collections.abc import Hashable, Mapping, Sequence
 
 import numpy as np
 from jax.sharding import Mesh
@@ -31,7 +32,10 @@ class EngineConfig:
 
 
 class JaxEngine:
-    """Implements `protocols.Engine` for contexts of up to `length` tokens."""
+    """Implements `protocols.Engine` for contexts of up to `length` tokens.
+
+    It has room to keep `parking` contexts between their turns, besides those in idle slots.
+    """
 
     def __init__(
         self,
@@ -41,10 +45,12 @@ class JaxEngine:
         length: int,
         dtype: DTypeLike,
         mesh: Mesh,
+        parking: int = 0,
     ) -> None:
         self._config, self._length, self._vocab_size = config, length, model.vocab_size
-        self._decoder = Decoder(model, sampling, config.slots, length, dtype, mesh)
-        self._scheduler = Scheduler(config.slots, length)
+        self._decoder = Decoder(model, sampling, config.slots, length, dtype, mesh, parking)
+        self._new_scheduler = functools.partial(Scheduler, config.slots, length, parking)
+        self._scheduler = self._new_scheduler()
         self._version: int | None = None
         self._failed = False  # the last step did, so the cache cannot be trusted
         self._results: dict[Job, asyncio.Future[Samples]] = {}
@@ -72,6 +78,9 @@ class JaxEngine:
             self._pump = asyncio.create_task(self._run())
         return await result
 
+    def release(self, context: Hashable) -> None:
+        self._scheduler.release(context)
+
     async def update(
         self, weights: Mapping[str, np.ndarray], version: int, changes: Sequence[Change] | None = None
     ) -> float:
@@ -98,11 +107,13 @@ class JaxEngine:
                     draws = await asyncio.to_thread(self._advance, admissions, *self._scheduler.inputs())
                     assert self._version is not None
                     for job in self._scheduler.record(draws, self._version):
-                        if not (result := self._results.pop(job)).cancelled():
+                        if (result := self._results.pop(job)).cancelled():
+                            self.release(job.request.context)
+                        else:
                             result.set_result(job.samples())
         except Exception as error:  # every caller must hear of it, or it would wait for ever
             self._failed = True
-            self._scheduler = Scheduler(self._config.slots, self._length)
+            self._scheduler = self._new_scheduler()
             for result in self._results.values():
                 if not result.done():
                     result.set_exception(error)
@@ -122,11 +133,13 @@ class JaxEngine:
         if self._failed:
             self._decoder.clear()
             self._failed = False
-        for slot, prompt, source in admissions:
-            if source is None:
-                self._decoder.prefill(slot, prompt)
-            else:
+        for slot, swap, source, start, prompt in admissions:
+            if swap is not None:
+                self._decoder.swap(slot, swap - self._config.slots)
+            if source is not None:
                 self._decoder.copy(source, slot)
+            if prompt:
+                self._decoder.prefill(slot, prompt, start)
         draws = self._decoder.decode(tokens, positions, seeds, self._config.steps_per_call)
         # A NaN logit can rank last and leave the kept-set finite; the entropy sees the whole vocabulary.
         if not np.isfinite(draws.entropy[:, positions < self._length]).all():

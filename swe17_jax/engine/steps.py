@@ -72,6 +72,8 @@ def _decode(
 
 
 _copy_slot = jax.jit(Cache.copy_slot, donate_argnums=0)
+_take_slot = jax.jit(Cache.take_slot)
+_fill_slot = jax.jit(Cache.fill_slot, donate_argnums=0)
 
 
 class Decoder:
@@ -88,24 +90,27 @@ class Decoder:
         length: int,
         dtype: DTypeLike,
         mesh: Mesh,
+        parking: int = 0,
     ) -> None:
         self._model, self._sampling, self._mesh = model, sampling, mesh
         self.weights = DeviceWeights(model, dtype, mesh)
-        self._empty_cache = functools.partial(Cache.empty, model, slots, length, dtype, mesh)
-        self._cache = self._empty_cache()
+        self._empty = lambda: (Cache.empty(model, rows, length, dtype, mesh) for rows in (slots, parking))
+        self._cache, self._parked = self._empty()
 
     def clear(self) -> None:
         """A failed step may have consumed the cache, or left NaNs in it, which a mask's zeros do not hide."""
-        for array in self._cache:
+        for array in (*self._cache, *self._parked):
             array.delete()
-        self._cache = self._empty_cache()
+        self._cache, self._parked = self._empty()
 
-    def prefill(self, slot: int, tokens: Sequence[int]) -> None:
+    def prefill(self, slot: int, tokens: Sequence[int], first: int = 0) -> None:
         for start in range(0, len(tokens), _PREFILL_WIDTHS[-1]):
             chunk = np.array(tokens[start : start + _PREFILL_WIDTHS[-1]], np.int32)
             padding = (0, next(width for width in _PREFILL_WIDTHS if width >= len(chunk)) - len(chunk))
             positions = np.pad(
-                start + np.arange(len(chunk), dtype=np.int32), padding, constant_values=self._cache.length
+                first + start + np.arange(len(chunk), dtype=np.int32),
+                padding,
+                constant_values=self._cache.length,
             )
             with jax.set_mesh(self._mesh):
                 self._cache = _prefill(
@@ -115,6 +120,12 @@ class Decoder:
 
     def copy(self, source: int, target: int) -> None:
         self._cache = jax.block_until_ready(_copy_slot(self._cache, source, target))
+
+    def swap(self, slot: int, row: int) -> None:
+        # As one program, XLA copies both caches whole.
+        leaving = _take_slot(self._cache, slot)
+        self._cache = _fill_slot(self._cache, slot, self._parked, row)
+        self._parked = jax.block_until_ready(_fill_slot(self._parked, row, leaving, 0))
 
     def decode(self, tokens_B: np.ndarray, positions_B: np.ndarray, seeds_B: np.ndarray, steps: int) -> Draw:
         """Feeds each slot its token and samples `steps` more. The result is NumPy, [steps, slots, ...]."""

@@ -49,3 +49,9 @@ class Cache(NamedTuple):
 
     def copy_slot(self, source: jax.Array, target: jax.Array) -> "Cache":
         return Cache(*(x.at[:, target].set(x[:, source]) for x in self))
+
+    def take_slot(self, slot: jax.Array) -> "Cache":
+        return Cache(*(x[:, slot][:, None] for x in self))
+
+    def fill_slot(self, slot: jax.Array, other: "Cache", other_slot: jax.Array) -> "Cache":
+        return Cache(*(x.at[:, slot].set(y[:, other_slot]) for x, y in zip(self, other, strict=True)))

@@ -9,6 +9,7 @@ from collections.abc import Mapping
 import numpy as np
 from scipy.special import stdtrit
 
+from swe17_jax.records import SUCCESS
 from swe17_jax.store.results import Evaluation
 
 UNPARSEABLE = ("no_code", "syntax_error")
@@ -22,7 +23,11 @@ def pass_at_k(samples: int, passed: int, k: int) -> float:
 def _per_task(evaluation: Evaluation, k: int) -> dict[int, float]:
     """Episodes whose sandbox broke are left out, and so is a task with fewer than k others."""
     scored = ([score for score in scores if score is not None] for scores in evaluation.scores)
-    return {i: pass_at_k(len(own), own.count(1.0), k) for i, own in enumerate(scored) if len(own) >= k}
+    return {
+        i: pass_at_k(len(own), sum(s >= SUCCESS for s in own), k)
+        for i, own in enumerate(scored)
+        if len(own) >= k
+    }
 
 
 def _clustered(evaluation: Evaluation, values: Mapping[int, float]) -> tuple[float, float, int]:
@@ -56,6 +61,8 @@ def summarise(evaluation: Evaluation) -> dict[str, float]:
             low, high = _wilson(mean, variance, families, len(reasons) // k)
             summary |= {f"pass@{k}": mean, f"pass@{k}/low": low, f"pass@{k}/high": high}
     summary["unparseable_frac"] = sum(reason in UNPARSEABLE for reason in reasons) / len(reasons)
+    if evaluation.solved:
+        summary["solved_tokens"], summary["solved_turns"] = np.mean(evaluation.solved, 0).tolist()
     summary["errors"] = sum(score is None for own in evaluation.scores for score in own)
     return summary
 

@@ -3,6 +3,7 @@
 import asyncio
 import collections
 import concurrent.futures
+import hashlib
 from collections.abc import Mapping
 
 from swe17_jax.errors import Error, SandboxError
@@ -25,8 +26,9 @@ class Grader:
         self._grades: collections.OrderedDict[tuple, asyncio.Future[Grade]] = collections.OrderedDict()
         self._broken = 0
 
-    async def __call__(self, task: Task, changes: Mapping[str, str]) -> Grade:
-        key = (id(task), *sorted(changes.items()))  # a training and a held-out task may share an id
+    async def __call__(self, task: Task, changes: Mapping[str, str | None]) -> Grade:
+        # A training and a held-out task may share an id.
+        key = id(task), hashlib.sha256(repr(sorted(changes.items())).encode()).digest()
         if key not in self._grades:
             self._grades[key] = asyncio.ensure_future(self._run(task, changes))
             if len(self._grades) > _REMEMBERED:
@@ -37,7 +39,7 @@ class Grader:
             self._grades.pop(key, None)
             raise
 
-    async def _run(self, task: Task, changes: Mapping[str, str]) -> Grade:
+    async def _run(self, task: Task, changes: Mapping[str, str | None]) -> Grade:
         try:
             result = await asyncio.wrap_future(self._pool.submit(grade, task, changes, self._config))
         except SandboxError as error:

@@ -15,7 +15,7 @@ from swe17_jax.errors import require
 from swe17_jax.parallel import REQUESTS
 from swe17_jax.progress import say
 from swe17_jax.protocols import Engine, Store
-from swe17_jax.records import Task
+from swe17_jax.records import Group, Task
 from swe17_jax.rollout.claims import Claims
 from swe17_jax.rollout.follower import Follower
 from swe17_jax.rollout.listener import Listener
@@ -25,7 +25,7 @@ from swe17_jax.rollout.play import (
     evaluate,
     groups_in_flight,
     nth_task,
-    play_group,
+    play_groups,
 )
 from swe17_jax.store import documents, layout
 from swe17_jax.store.groups import encode_group
@@ -170,6 +170,7 @@ class Host:
                 slots=job.slots,
                 version=version,
                 step=manifest.step,
+                lockstep=job.lockstep,
             )
             self._evaluating = None
             await asyncio.to_thread(self._store.create, layout.evaluation(version), documents.encode(result))
@@ -187,7 +188,7 @@ class Host:
                 version == latest.version, f"the weights of version {version}, which lockstep needs, are lost"
             )
             return False
-        await asyncio.gather(*map(self._play, range(first, first + count)))
+        await self._play(*range(first, first + count))
         return True
 
     async def _play_on(self) -> None:
@@ -195,12 +196,15 @@ class Host:
             await self._may_start.wait()
             await self._play(next(self._numbers))
 
-    async def _play(self, number: int) -> None:
+    async def _play(self, *numbers: int) -> None:
         job, seed = self._job, derive_seed(self._job.seed, self._player)
-        task = nth_task(job.tasks, seed, number)
-        group = await play_group(
-            self._agent, task, job.rollout.group_size, derive_seed(seed, "group", number)
-        )
+        tasks = [
+            (nth_task(job.tasks, seed, number), derive_seed(seed, "group", number)) for number in numbers
+        ]
+        groups = await play_groups(self._agent, tasks, job.rollout.group_size, job.lockstep)
+        await asyncio.gather(*map(self._upload, numbers, groups))
+
+    async def _upload(self, number: int, group: Group) -> None:
         self._played.append((time.monotonic(), sum(episode.length for episode in group.episodes)))
         while self._played[0][0] < time.monotonic() - _RATE_WINDOW_S:
             self._played.popleft()

@@ -12,7 +12,8 @@ from swe17_jax.agent.episode import Agent
 from swe17_jax.errors import require
 from swe17_jax.options import option
 from swe17_jax.progress import bar
-from swe17_jax.records import Group, Task
+from swe17_jax.records import SUCCESS, Group, Task
+from swe17_jax.rollout.waves import play_in_waves
 from swe17_jax.store.results import Evaluation
 
 
@@ -45,30 +46,55 @@ def nth_task(tasks: Sequence[Task], seed: int, number: int) -> Task:
     return tasks[_permutation(len(tasks), derive_seed(seed, lap))[index]]
 
 
-async def play_group(agent: Agent, task: Task, size: int, seed: int) -> Group:
-    episodes = await asyncio.gather(*(agent.play(task, derive_seed(seed, i)) for i in range(size)))
-    return Group(task.id, tuple(episodes))
+async def play_groups(
+    agent: Agent, tasks: Sequence[tuple[Task, int]], size: int, lockstep: bool
+) -> list[Group]:
+    """A group for each task and seed."""
+    games = [(task, derive_seed(seed, i)) for task, seed in tasks for i in range(size)]
+    episodes = await (
+        play_in_waves(agent, games) if lockstep else asyncio.gather(*(agent.play(*g) for g in games))
+    )
+    return [Group(task.id, tuple(episodes[n * size : (n + 1) * size])) for n, (task, _) in enumerate(tasks)]
 
 
 async def evaluate(
-    agent: Agent, tasks: Sequence[Task], *, samples: int, seed: int, slots: int, version: int, step: int
+    agent: Agent,
+    tasks: Sequence[Task],
+    *,
+    samples: int,
+    seed: int,
+    slots: int,
+    version: int,
+    step: int,
+    lockstep: bool = False,
 ) -> Evaluation:
     """Every version gets the same seeds, so that a difference between two owes less to chance."""
     scores: list[list[float | None]] = [[] for _ in tasks]
     reasons: list[list[str]] = [[] for _ in tasks]
-    remaining = iter(enumerate(tasks))
+    solved: list[tuple[int, int]] = []
+    at_once = groups_in_flight(slots, samples)
+    workers, each = (1, at_once) if lockstep else (at_once, 1)
+    remaining = iter(range(0, len(tasks), each))
 
     async def work() -> None:
-        for index, task in remaining:
-            group = await play_group(agent, task, samples, derive_seed(seed, "eval", task.id))
-            scores[index] = [episode.score for episode in group.episodes]
-            reasons[index] = [episode.reason for episode in group.episodes]
-            progress.update()
+        for first in remaining:
+            seeded = [(task, derive_seed(seed, "eval", task.id)) for task in tasks[first : first + each]]
+            for index, group in enumerate(await play_groups(agent, seeded, samples, lockstep), first):
+                scores[index] = [episode.score for episode in group.episodes]
+                reasons[index] = [episode.reason for episode in group.episodes]
+                solved.extend((e.length, e.turns) for e in group.episodes if (e.score or 0) >= SUCCESS)
+                progress.update()
 
     with bar(f"Evaluating step {step}", len(tasks), unit="task", leave=False) as progress:
-        await asyncio.gather(*(work() for _ in range(groups_in_flight(slots, samples) * 2)))
+        await asyncio.gather(*(work() for _ in range(workers)))
     return Evaluation(
-        version, step, [t.id for t in tasks], [t.family or t.id for t in tasks], scores, reasons
+        version,
+        step,
+        [t.id for t in tasks],
+        [t.family or t.id for t in tasks],
+        scores,
+        reasons,
+        sorted(solved),
     )
 
 

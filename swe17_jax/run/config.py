@@ -4,13 +4,15 @@ import dataclasses
 import os
 from typing import Any
 
-from swe17_jax.agent.episode import AgentConfig
+from swe17_jax.agent.config import AgentConfig
 from swe17_jax.engine.jax_engine import EngineConfig
 from swe17_jax.errors import require
 from swe17_jax.options import option, override
+from swe17_jax.recipe.length import LengthConfig
 from swe17_jax.recipe.objective import LossConfig
 from swe17_jax.recipe.sampling import SamplingConfig
 from swe17_jax.rollout.play import RolloutConfig
+from swe17_jax.run.plugin import PLUGIN_HELP
 from swe17_jax.sandbox import SandboxConfig
 from swe17_jax.sync.config import SyncConfig
 from swe17_jax.train.learner import OptimizerConfig
@@ -22,6 +24,20 @@ PRESETS: dict[str, dict[str, Any]] = {
         "model": "",
         "steps": 30,
         "optimizer.learning_rate": 1e-3,
+    },
+    "long": {
+        "model": "",
+        "steps": 50,
+        "optimizer.learning_rate": 1e-3,
+        "train.groups_per_step": 16,
+        "rollout.eval_every": 25,
+        "rollout.eval_samples": 2,
+        "length.penalty": "alternating",
+        "agent.max_turns": 10,
+        "agent.context": 88,
+        "agent.max_tokens": 10,
+        "agent.observation_tokens": 6,
+        "agent.summary_tokens": 5,
     },
 }
 
@@ -48,15 +64,17 @@ class RunConfig:
     )
     model: str = option(
         "HuggingFaceTB/SmolLM2-135M-Instruct",
-        "A hub id or a folder. Empty in the tiny preset, which makes its own.",
+        "A hub id or a folder. Empty in the tiny and long presets, which make their own.",
     )
     tasks: str = option("", "A task file to train on. Empty: the preset's tasks.")
     eval_tasks: str = option("", "A held-out task file. Empty: a fifth of --tasks, or the preset's.")
     steps: int = option(20, "Optimizer steps. Raising it extends a run.")
     seed: int = option(0, "Seeds the warm start and evaluations; with --lockstep, training too.")
     lockstep: bool = option(False, "Trainer and rollouts take turns, so that the seed fixes the result.")
+    plugin: str = option("", PLUGIN_HELP)
     sampling: SamplingConfig = dataclasses.field(default_factory=SamplingConfig)
     loss: LossConfig = dataclasses.field(default_factory=LossConfig)
+    length: LengthConfig = dataclasses.field(default_factory=LengthConfig)
     optimizer: OptimizerConfig = dataclasses.field(default_factory=OptimizerConfig)
     train: TrainConfig = dataclasses.field(default_factory=TrainConfig)
     sync: SyncConfig = dataclasses.field(default_factory=SyncConfig)
@@ -67,7 +85,7 @@ class RunConfig:
     devices: DeviceConfig = dataclasses.field(default_factory=DeviceConfig)
 
     def __post_init__(self) -> None:
-        require(self.model or self.preset == "tiny", "--model is empty")
+        require(self.model or self.preset != "default", "--model is empty")
         require(self.steps >= 0 and self.seed >= 0, "steps and seed must be at least 0")
         behind = self.sync.publish_every - 1 + (self.train.lockstep_lag if self.lockstep else 0)
         require(

@@ -7,15 +7,19 @@ from typing import Any
 import numpy as np
 from flax.traverse_util import flatten_dict
 
-from swe17_jax.agent.episode import AgentConfig, fit
+from swe17_jax.agent import Environment
+from swe17_jax.agent.chat import Chat
+from swe17_jax.agent.config import AgentConfig
+from swe17_jax.agent.limits import fit
 from swe17_jax.engine.jax_engine import EngineConfig
 from swe17_jax.errors import require
 from swe17_jax.model import hub
-from swe17_jax.options import option
+from swe17_jax.options import option, override
 from swe17_jax.recipe.sampling import SamplingConfig
 from swe17_jax.report.scores import summarise
 from swe17_jax.rollout.play import evaluate
 from swe17_jax.run.config import DeviceConfig
+from swe17_jax.run.plugin import PLUGIN_HELP, load_plugin
 from swe17_jax.run.published import LATEST, fetch_version
 from swe17_jax.run.roles import make_player
 from swe17_jax.run.stored import read_stored
@@ -36,6 +40,7 @@ class EvalConfig:
     tasks: str = option("", "A task file. Empty: the run's held-out tasks, or the built-in ones.")
     samples: int = option(4, "Episodes of each task.")
     seed: int = option(0, "Seeds the sampling.")
+    plugin: str = option("", PLUGIN_HELP)
     json: bool = option(False, "Print one JSON object.")
     sampling: SamplingConfig = dataclasses.field(default_factory=SamplingConfig)
     agent: AgentConfig = dataclasses.field(default_factory=AgentConfig)
@@ -54,16 +59,24 @@ def evaluate_model(config: EvalConfig) -> dict[str, Any]:
         store = open_store(config.run_dir)
         run = read_stored(store, config.run_dir)
         files, tasks = run.files, tasks or run.eval_tasks
+        kind = (
+            dataclasses.replace(run, config=override(run.config, {"plugin": config.plugin}))
+            .chat()
+            .environment
+        )
     else:
         files, tasks = hub.read_files(config.model), tasks or repair_tasks()[1]
-    model = hub.config_of(files)
-    if config.run_dir and tasks == run.eval_tasks and config.agent == run.config.agent:
+        kind = load_plugin(config.plugin) if config.plugin else Environment
+    model, chat = hub.config_of(files), Chat(Tokenizer(files), kind, config.agent.max_turns == 1)
+    if config.run_dir and tasks == run.eval_tasks and config.agent == run.config.agent and not config.plugin:
         limits = run.limits  # which were fitted to its training tasks too
     else:
-        limits = fit(config.agent, Tokenizer(files), tasks, model.max_positions)
+        limits = fit(config.agent, chat, tasks, model.max_positions)
     slots = min(config.engine.slots, len(tasks) * config.samples)
     engine_config = dataclasses.replace(config.engine, slots=slots)
-    engine, agent = make_player(files, limits, config.sampling, engine_config, config.sandbox, config.devices)
+    engine, agent = make_player(
+        files, chat, limits, config.samples, config.sampling, engine_config, config.sandbox, config.devices
+    )
 
     weights: dict[str, np.ndarray]
     if config.run_dir:

@@ -11,6 +11,7 @@ from swe17_jax.options import option, override
 from swe17_jax.progress import bar, say
 from swe17_jax.protocols import Store
 from swe17_jax.run.config import DeviceConfig
+from swe17_jax.run.plugin import PLUGIN_HELP, load_plugin
 from swe17_jax.run.roles import make_host
 from swe17_jax.run.stored import read_stored, stored_config
 from swe17_jax.run.stores import RUN_DIR_HELP, open_store
@@ -32,6 +33,7 @@ class HostConfig:
     run_dir: str = option("", RUN_DIR_HELP)
     cache_dir: str = option("", "A folder that nearby hosts share, so that one of them downloads each delta.")
     cache_gb: float = option(50.0, "The cache's oldest entries are deleted beyond this size.")
+    plugin: str = option("", PLUGIN_HELP)
     poll_s: float = option(0.0, "Seconds between looks at the store. 0: 0.03 for a folder, 1 for a bucket.")
     engine: EngineConfig = dataclasses.field(default_factory=EngineConfig)
     sandbox: SandboxConfig = dataclasses.field(default_factory=SandboxConfig)
@@ -48,6 +50,8 @@ def await_run(config: HostConfig) -> HostConfig:
     check_sandbox(config.sandbox)
     make_mesh(config.devices.model_parallel)
     _open_cache(config)
+    if config.plugin:
+        load_plugin(config.plugin)
     run = stored_config(_await_record(store), config.run_dir)
     return HostConfig(engine=run.engine, devices=DeviceConfig(run.devices.dtype))
 
@@ -59,7 +63,12 @@ def rollout(config: HostConfig) -> None:
     if is_done(store, run.config.steps, History(store).refresh()):
         say(f"The run in {config.run_dir} has finished its {run.config.steps} steps")
         return
-    own = {"engine": config.engine, "sandbox": config.sandbox, "devices": config.devices}
+    own = {
+        "engine": config.engine,
+        "sandbox": config.sandbox,
+        "devices": config.devices,
+        "plugin": config.plugin,
+    }
     run = dataclasses.replace(run, config=override(run.config, own | {"sync.poll_s": config.poll_s}))
     host = make_host(store, run, _open_cache(config))
     with bar(

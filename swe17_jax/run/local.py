@@ -41,6 +41,8 @@ def _drive(config: RunConfig, with_host: bool) -> list[Row]:
 
     say(f"{config.run_dir}: {len(stored.tasks)} training and {len(stored.eval_tasks)} held-out tasks")
     stop = threading.Event()
+    if with_host:
+        stored.chat()  # refuses a missing plug-in before the trainer claims the run
     trainer = make_trainer(store, stored, stop)
     trainer.restore(initial_params)
     roles = [trainer.train]

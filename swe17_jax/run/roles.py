@@ -1,6 +1,7 @@
 """Assembles the two roles from a stored run. They are handed the store, and never each other."""
 
 import dataclasses
+import functools
 import importlib.metadata
 import os
 import threading
@@ -8,7 +9,10 @@ import threading
 import jax
 from jax.sharding import Mesh
 
-from swe17_jax.agent.episode import Agent, AgentConfig
+from swe17_jax.agent.chat import Chat
+from swe17_jax.agent.config import AgentConfig
+from swe17_jax.agent.episode import Agent
+from swe17_jax.agent.limits import fit
 from swe17_jax.engine.jax_engine import EngineConfig, JaxEngine
 from swe17_jax.model.hub import config_of
 from swe17_jax.model.transformer import compute_dtype
@@ -16,14 +20,14 @@ from swe17_jax.protocols import Engine, Store
 from swe17_jax.recipe.sampling import SamplingConfig
 from swe17_jax.rollout.grader import Grader
 from swe17_jax.rollout.host import Assignment, Host
+from swe17_jax.rollout.play import groups_in_flight
 from swe17_jax.run.config import DeviceConfig, RunConfig
 from swe17_jax.run.stored import StoredRun, shared_settings
 from swe17_jax.run.stores import is_bucket
-from swe17_jax.sandbox import SandboxConfig, usable_cores
+from swe17_jax.sandbox import SandboxConfig, open_sandbox, usable_cores
 from swe17_jax.sharding import make_mesh
 from swe17_jax.sync.cache import Cache
 from swe17_jax.sync.config import SyncConfig
-from swe17_jax.tokenizer import Tokenizer
 from swe17_jax.train.learner import Learner
 from swe17_jax.train.loop import Trainer
 from swe17_jax.train.plan import Plan
@@ -67,6 +71,7 @@ def make_learner(run: StoredRun, mesh: Mesh) -> tuple[Plan, Learner]:
         vocab_size=model.vocab_size,
         context=run.limits.context,
         settings=settings,
+        length=dataclasses.replace(config.length, second_cost=0.0) if config.lockstep else config.length,
         run=run.id,
     )
     learner = Learner(
@@ -77,15 +82,20 @@ def make_learner(run: StoredRun, mesh: Mesh) -> tuple[Plan, Learner]:
 
 def make_player(
     files: dict[str, bytes],
+    chat: Chat,
     limits: AgentConfig,
+    group_size: int,
     sampling: SamplingConfig,
     engine_config: EngineConfig,
     sandbox: SandboxConfig,
     devices: DeviceConfig,
 ) -> tuple[Engine, Agent]:
     mesh, dtype = make_mesh(devices.model_parallel), compute_dtype(devices.dtype)
-    engine = JaxEngine(engine_config, config_of(files), sampling, limits.context, dtype, mesh)
-    return engine, Agent(limits, Tokenizer(files), engine, Grader(sandbox))
+    # Every episode in flight has a row of the cache, whether it is decoding or waiting for a tool.
+    in_flight = groups_in_flight(engine_config.slots, group_size) * group_size
+    parking = in_flight - engine_config.slots if limits.max_turns > 1 else 0
+    engine = JaxEngine(engine_config, config_of(files), sampling, limits.context, dtype, mesh, parking)
+    return engine, Agent(limits, chat, engine, functools.partial(open_sandbox, sandbox), Grader(sandbox))
 
 
 def make_host(store: Store, run: StoredRun, cache: Cache | None = None) -> Host:
@@ -99,7 +109,17 @@ def make_host(store: Store, run: StoredRun, cache: Cache | None = None) -> Host:
         tasks=run.tasks,
         eval_tasks=run.eval_tasks,
     )
+    chat = run.chat()
+    if config.plugin and run.limits.max_turns > 1:  # the trainer may have measured the prompts without it
+        fit(run.limits, chat, run.tasks + run.eval_tasks, config_of(run.files).max_positions)
     player = make_player(
-        run.files, run.limits, config.sampling, config.engine, config.sandbox, config.devices
+        run.files,
+        chat,
+        run.limits,
+        config.rollout.group_size,
+        config.sampling,
+        config.engine,
+        config.sandbox,
+        config.devices,
     )
     return Host(store, assignment, *player, cache)

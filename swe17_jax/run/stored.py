@@ -7,15 +7,18 @@ import uuid
 from collections.abc import Callable
 from typing import Any
 
-from swe17_jax.agent.episode import AgentConfig, fit
+from swe17_jax.agent.chat import Chat
+from swe17_jax.agent.config import AgentConfig
+from swe17_jax.agent.limits import fit
 from swe17_jax.errors import InputError, require
 from swe17_jax.model import hub
 from swe17_jax.model.transformer import Params
 from swe17_jax.options import flatten, override
 from swe17_jax.protocols import Store
 from swe17_jax.records import Task
-from swe17_jax.run import tiny
+from swe17_jax.run.builtin import MODELS, environment
 from swe17_jax.run.config import RunConfig, preset
+from swe17_jax.run.plugin import class_name
 from swe17_jax.run.task_sets import choose_tasks, drop_unsolvable
 from swe17_jax.sandbox import check_sandbox
 from swe17_jax.store import documents, layout
@@ -25,7 +28,7 @@ from swe17_jax.tokenizer import Tokenizer
 from swe17_jax.train.ledger import count_steps
 
 # Each start has its own. The store never decides where code runs.
-_LOCAL = ("run_dir", "sandbox.", "sync.poll_s")
+_LOCAL = ("run_dir", "plugin", "sandbox.", "sync.poll_s")
 # These do not change what is learned, so a resumed run may change them. Task files are compared by content.
 _CHANGEABLE = (
     *("steps", "tasks", "eval_tasks", "engine.", "devices.model_parallel", "rollout.eval_every"),
@@ -45,6 +48,15 @@ class StoredRun:
     tasks: list[Task]
     eval_tasks: list[Task]
     id: str
+    plugin: str  # the name of the class that it began with
+
+    def chat(self) -> Chat:
+        """With this process's own plug-in."""
+        require(
+            self.plugin in ("", class_name(self.config.plugin)),
+            f"the run in {self.config.run_dir} is played with a plug-in; give --plugin=FILE.py:{self.plugin}",
+        )
+        return Chat(Tokenizer(self.files), environment(self.config), self.limits.max_turns == 1)
 
 
 def read_stored(store: Store, run_dir: str) -> StoredRun:
@@ -62,8 +74,10 @@ def read_stored(store: Store, run_dir: str) -> StoredRun:
         parse_tasks(read(key), store.url(key)) for key in (layout.TRAIN_TASKS, layout.EVAL_TASKS)
     )
     config = stored_config(record, run_dir)
-    limits = AgentConfig(record.context, record.max_tokens)
-    return StoredRun(config, limits, files, tasks, eval_tasks, record.id)
+    limits = config.agent.within(record.context, record.max_tokens)
+    return StoredRun(
+        config, limits, files, tasks, eval_tasks, record.id, record.fingerprints.get("plugin", "")
+    )
 
 
 def stored_config(record: RunRecord, run_dir: str) -> RunConfig:
@@ -98,7 +112,7 @@ def shared_settings(config: RunConfig) -> dict[str, Any]:
 def _initial_params(config: RunConfig, files: dict[str, bytes]) -> Params:
     if config.model:
         return hub.fetch_params(config.model, hub.config_of(files))
-    return tiny.warm_start(files, config.seed, config.devices)
+    return MODELS[config.preset].warm_start(files, config.seed, config.devices)
 
 
 def _fingerprint(path: str) -> str:
@@ -106,12 +120,18 @@ def _fingerprint(path: str) -> str:
 
 
 def _create(store: Store, config: RunConfig) -> Params:
+    kind = environment(config)
     tasks, eval_tasks = choose_tasks(config)
     if config.tasks or config.eval_tasks:
         check_sandbox(config.sandbox)
-    files = hub.read_files(config.model) if config.model else tiny.model_files()
+    files = hub.read_files(config.model) if config.model else MODELS[config.preset].files()
     model = hub.config_of(files)
-    limits = fit(config.agent, Tokenizer(files), tasks + eval_tasks, model.max_positions)
+    limits = fit(
+        config.agent,
+        Chat(Tokenizer(files), kind, config.agent.max_turns == 1),
+        tasks + eval_tasks,
+        model.max_positions,
+    )
     if config.tasks:
         tasks = drop_unsolvable(tasks, config.sandbox, "training")
     if config.tasks or config.eval_tasks:
@@ -129,6 +149,7 @@ def _create(store: Store, config: RunConfig) -> Params:
         )
     fingerprints = {key: documents.content_hash(data) for key, data in objects.items()}
     fingerprints |= {"tasks": _fingerprint(config.tasks), "eval_tasks": _fingerprint(config.eval_tasks)}
+    fingerprints["plugin"] = class_name(config.plugin)
     record = RunRecord(
         shared_settings(config), fingerprints, limits.context, limits.max_tokens, uuid.uuid4().hex
     )

@@ -5,7 +5,7 @@ import math
 from pathlib import Path
 from typing import Any
 
-from swe17_jax.agent.episode import demonstration
+from swe17_jax.agent.repair import demonstration
 from swe17_jax.errors import InputError, require
 from swe17_jax.jsonl import read_jsonl
 from swe17_jax.model import hub
@@ -74,9 +74,7 @@ def _replies(row: dict[str, Any], tokenizer: Tokenizer) -> list[tuple[list[int],
     messages = _messages(row)
     turns = [i for i, message in enumerate(messages) if message["role"] == "assistant"]
     require(turns and turns[0] > 0, "a conversation needs an assistant turn, and something before the first")
-    return [
-        (tokenizer.prompt(messages[:i]), tokenizer.reply(messages[:i], messages[i]["content"])) for i in turns
-    ]
+    return [(tokenizer.prompt(messages[:i]), tokenizer.reply(messages[i]["content"])) for i in turns]
 
 
 def read_examples(path: str, tokenizer: Tokenizer, context: int) -> list[Example]:

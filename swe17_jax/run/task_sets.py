@@ -5,10 +5,9 @@ import concurrent.futures
 from swe17_jax.errors import require
 from swe17_jax.progress import bar, say
 from swe17_jax.records import Task
+from swe17_jax.run.builtin import TASKS
 from swe17_jax.run.config import RunConfig
 from swe17_jax.sandbox import SandboxConfig, usable_cores
-from swe17_jax.tasks.arithmetic import arithmetic_tasks
-from swe17_jax.tasks.builtin import repair_tasks
 from swe17_jax.tasks.files import hold_out, load_tasks
 from swe17_jax.tasks.grading import grade
 
@@ -17,7 +16,7 @@ _NAMED = 5  # dropped tasks that are listed one by one
 
 def choose_tasks(config: RunConfig) -> tuple[list[Task], list[Task]]:
     if not config.tasks:
-        train, held_out = arithmetic_tasks() if config.preset == "tiny" else repair_tasks()
+        train, held_out = TASKS[config.preset]()
     else:
         train = load_tasks(config.tasks)
         if not config.eval_tasks:

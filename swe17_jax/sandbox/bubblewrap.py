@@ -11,6 +11,7 @@ from swe17_jax.errors import SandboxError
 WORKSPACE = "/workspace"
 # The interpreter behind any virtual environment.
 PYTHON = os.path.realpath(getattr(sys, "_base_executable", sys.executable))
+LINKS, PYTHON_NAMES = "/sandbox/bin", ("python", "python3")
 
 # Not all of /usr: containers keep checkouts in /usr/src.
 _SYSTEM = (
@@ -33,6 +34,7 @@ def command(workspace: str, tmp: str) -> list[str]:
         *("--proc", "/proc", "--dev", "/dev", "--bind", tmp, "/dev/shm", "--bind", tmp, "/tmp"),
         *("--bind", workspace, WORKSPACE, "--chdir", WORKSPACE),
         *_read_only_mounts(),
+        *(arg for name in PYTHON_NAMES for arg in ("--symlink", PYTHON, f"{LINKS}/{name}")),
         # Files on a tmpfs are memory that no limit counts, and bwrap before 0.7 cannot size one.
         *("--remount-ro", "/dev", "--remount-ro", "/proc", "--remount-ro", "/"),
         "--",

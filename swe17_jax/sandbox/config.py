@@ -8,6 +8,7 @@ from swe17_jax.options import option
 
 KINDS = ("bubblewrap", "unisolated")
 MAX_FILE_MB = 64
+MAX_FILES = 200_000
 
 
 @dataclasses.dataclass(frozen=True)

@@ -25,6 +25,10 @@ class LocalSandbox:
             self._workspace, self._tmp = f"{self._root}/workspace", f"{self._root}/tmp"
             os.mkdir(self._workspace)
             os.mkdir(self._tmp)
+            if config.kind != "bubblewrap":
+                os.mkdir(f"{self._root}/bin")
+                for name in bubblewrap.PYTHON_NAMES:
+                    os.symlink(self.python, f"{self._root}/bin/{name}")
         except OSError as error:
             raise SandboxError(f"cannot make a workspace: {error}") from error
 
@@ -34,12 +38,14 @@ class LocalSandbox:
         wrapper = bubblewrap.command(self._workspace, self._tmp) if isolated else []
         tmp = "/tmp" if isolated else self._tmp
         env = {
-            "PATH": f"{os.path.dirname(self.python)}:/usr/bin:/bin",
+            "PATH": f"{bubblewrap.LINKS if isolated else self._root + '/bin'}:/usr/bin:/bin",
             "HOME": tmp,
             "TMPDIR": tmp,
             "LANG": "C.UTF-8",
             "TZ": "UTC",
             "PYTHONHASHSEED": "0",
+            # Bytecode is trusted for as long as its source has the same size and second.
+            "PYTHONDONTWRITEBYTECODE": "1",
             "PYTHONUTF8": "1",
         }
         try:
@@ -62,6 +68,9 @@ class LocalSandbox:
 
     def write(self, path: str, text: str) -> None:
         workspace.write(self._workspace, path, text)
+
+    def files(self) -> list[str]:
+        return workspace.files(self._workspace)
 
     def close(self) -> None:
         with contextlib.suppress(RecursionError):

@@ -8,7 +8,7 @@ from collections.abc import Iterator, Mapping
 from typing import IO
 
 from swe17_jax.errors import InputError, SandboxError, require
-from swe17_jax.sandbox.config import MAX_FILE_MB
+from swe17_jax.sandbox.config import MAX_FILE_MB, MAX_FILES
 
 # What the path or the workspace's contents can cause. Any other error, such as a full disk, is the host's.
 _REFUSALS = {
@@ -43,6 +43,24 @@ def write(root: str, path: str, text: str) -> None:
     data = _encode(path, text)
     with _open(root, path, "wb") as file:
         file.write(data)
+
+
+def files(root: str) -> list[str]:
+    if not os.path.isdir(root):
+        raise SandboxError(f"the workspace {root} is gone")
+    found, folders, count = [], [""], 0
+    while folders:
+        folder = folders.pop()
+        # One that is locked, or too deep to name, holds nothing that could be read.
+        with contextlib.suppress(OSError), os.scandir(f"{root}/{folder}") as entries:
+            for entry in entries:
+                count += 1
+                require(count <= MAX_FILES, f"the workspace holds more than {MAX_FILES:,} files and folders")
+                if entry.is_dir(follow_symlinks=False):
+                    folders.append(f"{folder}{entry.name}/")
+                elif entry.is_file(follow_symlinks=False):
+                    found.append(folder + entry.name)
+    return sorted(found)
 
 
 def _split(path: str) -> list[str]:

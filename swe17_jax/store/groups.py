@@ -85,7 +85,9 @@ def check_group(group: Group, *, vocab_size: int, context: int, max_kept: int) -
     `max_kept` is 0 for a run that records no kept-sets.
     """
     require(group.episodes and all(episode.segments for episode in group.episodes), "it has no tokens")
-    require(all(isinstance(episode.turns, int) for episode in group.episodes), "its turns are not counted")
+    for episode in group.episodes:
+        costs = episode.turns, episode.tool_s, episode.summary_tokens
+        require(all(isinstance(x, int | float) and 0 <= x < 1e12 for x in costs), "its costs are not counted")
     for episode in group.scored:
         require(
             isinstance(episode.score, int | float) and math.isfinite(episode.score), "a score is not a number"

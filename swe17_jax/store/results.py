@@ -45,6 +45,7 @@ class Evaluation:
     families: list[str]
     scores: list[list[float | None]]  # for each sample; None where the sandbox broke
     reasons: list[list[str]]
+    solved: list[tuple[int, int]] = dataclasses.field(default_factory=list)  # each success's tokens and turns
 
     def __post_init__(self) -> None:
         lengths = {len(each) for each in (self.ids, self.families, self.scores, self.reasons)}

@@ -17,9 +17,12 @@ from swe17_jax.tasks import runner
 REL_TOL = 1e-9
 
 
-def grade(task: Task, changes: Mapping[str, str], config: SandboxConfig) -> Grade:
-    """Reward 1 if all cases pass with `changes` laid over the task's files. A broken sandbox raises."""
-    files = {**task.files, **changes}
+def grade(task: Task, changes: Mapping[str, str | None], config: SandboxConfig) -> Grade:
+    """Reward 1 if all cases pass with `changes` laid over the task's files. None deletes one.
+
+    A broken sandbox raises.
+    """
+    files = {path: text for path, text in {**task.files, **changes}.items() if text is not None}
     try:
         check_files(files)
     except InputError:

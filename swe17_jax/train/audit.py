@@ -11,6 +11,7 @@ import jax
 from swe17_jax.errors import require
 from swe17_jax.progress import bar
 from swe17_jax.protocols import Store
+from swe17_jax.recipe.length import rewards
 from swe17_jax.sync.chunks import PUBLISHED, digest
 from swe17_jax.sync.history import History
 from swe17_jax.train import checkpoints, ledger
@@ -52,6 +53,7 @@ def audit(
     def differs(step: int) -> bool:
         return step in published and digest(learner.masters, PUBLISHED) != published[step]
 
+    budgets, misjudged = dict(kept[first].budgets), []
     differing = [first] if differs(first) else []
     differences: dict[str, None] = {}  # a set that keeps its order
     with bar("Replaying", len(entries), unit="step") as progress:
@@ -63,6 +65,12 @@ def audit(
                     state, jax.tree.map(lambda x: x.sharding, learner.abstract_state)
                 )
             differences |= dict.fromkeys(ledger.describe_changes(settings, plan.settings))
+            groups = ledger.load_groups(store, entry)
+            if [t.rewards for t in entry.trained] != [
+                rewards(plan.length, g, entry.step, budgets) for g in groups
+            ]:
+                misjudged.append(entry.step)
+            budgets |= entry.budgets
             take_step(store, plan, learner, entry)
             if differs(entry.step):
                 differing.append(entry.step)
@@ -79,6 +87,8 @@ def audit(
                 f"a restarted trainer redid step {redone[-1]} with another result, so under other settings "
                 "than the ledger's; choose a later --from_step"
             )
+    if misjudged:
+        problems.append(f"the rewards of step {misjudged[0]} do not follow from its scores and the budgets")
     uses = collections.Counter(group.key for entry in entries for group in entry.trained)
     problems += [f"{key} was trained on {count} times" for key, count in uses.items() if count > 1]
     last = entries[-1].step if entries else first

@@ -3,7 +3,7 @@
 import contextlib
 import dataclasses
 import re
-from collections.abc import Iterator
+from collections.abc import Iterator, Mapping
 
 import jax
 import jax.numpy as jnp
@@ -28,6 +28,7 @@ class Checkpoint:
     step: int
     epoch: int
     checksum: int  # of the state: Orbax restores damaged array data without a word
+    budgets: dict[str, float] = dataclasses.field(default_factory=dict, compare=False)  # by task
 
     @property
     def folder(self) -> str:
@@ -78,8 +79,8 @@ class Checkpoints:
             async_options=ocp.options.AsyncOptions(post_finalization_callback=self._commit),
         )
 
-    def restore_latest(self, abstract: TrainState) -> tuple[int, TrainState] | None:
-        """The step and the state. A damaged checkpoint is passed over, since the ledger makes up for it."""
+    def restore_latest(self, abstract: TrainState) -> tuple[Checkpoint, TrainState] | None:
+        """A damaged checkpoint is passed over, since the ledger makes up for it."""
         candidates = list_checkpoints(self._store)
         while candidates:
             checkpoint = candidates.pop()
@@ -91,15 +92,15 @@ class Checkpoints:
                 say(f"Trying an earlier checkpoint: {error}")
             else:
                 self._latest = checkpoint
-                return checkpoint.step, state
+                return checkpoint, state
         return None
 
-    def save(self, step: int, state: TrainState) -> None:
+    def save(self, step: int, state: TrainState, budgets: Mapping[str, float]) -> None:
         """Returns once the state is copied. A failure is raised by a later call of any method."""
         if self._latest is None or step != self._latest.step:
             with self._saving():
                 self._checkpointer.wait_until_finished()
-            self._latest = Checkpoint(step, self._epoch, int(_checksum(state)))
+            self._latest = Checkpoint(step, self._epoch, int(_checksum(state)), dict(budgets))
             with self._saving():
                 self._checkpointer.save(
                     self._store.url(self._latest.folder), args=ocp.args.StandardSave(state)

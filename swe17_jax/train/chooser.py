@@ -1,9 +1,10 @@
 """Gathers the groups for the next step."""
 
-from collections.abc import Callable
+from collections.abc import Callable, Mapping
 
 from swe17_jax.errors import Error
 from swe17_jax.protocols import Store
+from swe17_jax.recipe.length import budget
 from swe17_jax.store import layout
 from swe17_jax.sync.history import History
 from swe17_jax.train.intake import INVALID, NO_SIGNAL, STALE, TRAINED, Arrival, Intake
@@ -17,10 +18,12 @@ class NoSignal(Error):
 
 
 class Chooser:
-    def __init__(self, store: Store, history: History, plan: Plan, steps: int) -> None:
-        """`steps` is the length of the ledger."""
-        self._history, self._plan = history, plan
-        self.intake = Intake(store, history, plan, steps)
+    def __init__(
+        self, store: Store, history: History, plan: Plan, steps: int, budgets: Mapping[str, float]
+    ) -> None:
+        """The arguments are the intake's."""
+        self._history, self._plan, self._budgets = history, plan, budgets
+        self.intake = Intake(store, history, plan, steps, budgets)
         self.missing = 0  # how many groups it is waiting for
         self.wave: tuple[int, int, int] | None = None  # what it has ordered, in lockstep
         taken = read_entry(store, steps).keys if steps and plan.lockstep else []
@@ -51,10 +54,20 @@ class Chooser:
                     raise NoSignal(_explain(fruitless, step))
         finally:
             self.missing, self.wave = 0, None
+        trained = [Trained(each.key, each.hash, self.intake.rewards(each, step)) for each in judged[TRAINED]]
+        penalised = [
+            reward != score
+            for each, arrival in zip(trained, judged[TRAINED], strict=True)
+            for reward, score in zip(each.rewards, arrival.scores, strict=True)
+        ]
+        penalty = {
+            "budget/active": int(self._plan.length.is_active(step + 1)),
+            "budget/penalised_frac": sum(penalised) / len(penalised),
+        }
         return Entry(
             step=step + 1,
             epoch=epoch,
-            trained=[Trained(arrival.key, arrival.hash, arrival.rewards) for arrival in judged[TRAINED]],
+            trained=trained,
             dropped=[
                 Dropped(
                     arrival.key, verdict, [e.length for e in arrival.group.episodes] if arrival.group else []
@@ -63,8 +76,18 @@ class Chooser:
                 for arrival in judged[verdict]
             ],
             settings=self._plan.settings,
-            observed=observe(judged, step, self._history, self._plan.vocab_size),
+            observed=observe(judged, step, self._history, self._plan.vocab_size) | penalty,
+            budgets=self._new_budgets(judged[TRAINED] + judged[NO_SIGNAL]),
         )
+
+    def _new_budgets(self, arrivals: list[Arrival]) -> dict[str, float]:
+        found: dict[str, float] = {}
+        for group in (
+            each.group for each in arrivals if each.group and each.group.task_id not in self._budgets
+        ):
+            if (estimate := budget(self._plan.length, group, {})) is not None:
+                found.setdefault(group.task_id, estimate)
+        return found
 
     def _order_wave(self, step: int, count: int) -> list[str]:
         """Asks for exactly the groups that are missing, so that none is left over to go stale."""
@@ -79,7 +102,7 @@ class Chooser:
 def _explain(fruitless: list[Arrival], step: int) -> str:
     invalid = sum(arrival.group is None for arrival in fruitless)
     counts = {NO_SIGNAL: len(fruitless) - invalid, INVALID: invalid}
-    rewards = [reward for arrival in fruitless for reward in arrival.rewards]
+    rewards = [reward for arrival in fruitless for reward in arrival.scores]
     mean = f"; their mean reward is {sum(rewards) / len(rewards):.2f}" if rewards else ""
     cause = (
         "A group has no signal when its episodes all score alike: the tasks may be too hard or too easy for "

@@ -2,12 +2,13 @@
 
 import dataclasses
 import threading
-from collections.abc import Sequence
+from collections.abc import Mapping, Sequence
 
 from swe17_jax.errors import InputError, require
 from swe17_jax.parallel import in_threads
 from swe17_jax.progress import say
 from swe17_jax.protocols import Store
+from swe17_jax.recipe import length
 from swe17_jax.recipe.objective import has_signal
 from swe17_jax.records import Group
 from swe17_jax.store import documents, layout
@@ -25,17 +26,11 @@ class Arrival:
     hash: str
     group: Group | None  # None if it was refused
     oldest_step: int = 0  # of the weights that drew its oldest token
-    signal: bool = False
     refusal: str = ""
 
     @property
-    def rewards(self) -> list[float]:
-        """Of the episodes that were scored."""
-        return _rewards(self.group) if self.group else []
-
-
-def _rewards(group: Group) -> list[float]:
-    return [float(episode.score) for episode in group.episodes if episode.score is not None]
+    def scores(self) -> list[float]:
+        return self.group.scores if self.group else []
 
 
 class Intake:
@@ -44,9 +39,11 @@ class Intake:
     It looks only at recent versions' groups, so neither its requests nor its memory grow with the run.
     """
 
-    def __init__(self, store: Store, history: History, plan: Plan, steps: int) -> None:
-        """`steps` is the length of the ledger."""
-        self._store, self._history, self._plan = store, history, plan
+    def __init__(
+        self, store: Store, history: History, plan: Plan, steps: int, budgets: Mapping[str, float]
+    ) -> None:
+        """`steps` is the length of the ledger. The trainer adds to `budgets` as it takes steps."""
+        self._store, self._history, self._plan, self._budgets = store, history, plan, budgets
         self._version = self._window(steps)
         since = history[self._version].step  # no earlier step can have taken a group of that version
         self._seen = {key for entry in read_ledger(store, since, steps) for key in entry.keys}
@@ -71,7 +68,11 @@ class Intake:
             return INVALID
         if step - arrival.oldest_step > self._plan.train.max_staleness:
             return STALE
-        return TRAINED if arrival.signal else NO_SIGNAL
+        return TRAINED if has_signal(self.rewards(arrival, step)) else NO_SIGNAL
+
+    def rewards(self, arrival: Arrival, step: int) -> list[float]:
+        assert arrival.group
+        return length.rewards(self._plan.length, arrival.group, step + 1, self._budgets)
 
     def usable(self, step: int) -> int:
         with self._lock:
@@ -119,4 +120,4 @@ class Intake:
             key = key.encode(errors="backslashreplace").decode()  # a file's name need not be valid in JSON
             say(f"Setting aside {key}: {error}")
             return Arrival(key, "", None, refusal=str(error))
-        return Arrival(key, documents.content_hash(data), group, oldest_step, has_signal(_rewards(group)))
+        return Arrival(key, documents.content_hash(data), group, oldest_step)

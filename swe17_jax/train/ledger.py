@@ -18,7 +18,7 @@ from swe17_jax.train.packing import Example, from_segment
 class Trained:
     key: str
     hash: str
-    rewards: list[float]  # of its scored episodes
+    rewards: list[float]  # of its scored episodes, after the length penalty
 
 
 @dataclasses.dataclass(frozen=True)
@@ -36,6 +36,7 @@ class Entry:
     dropped: list[Dropped]
     settings: dict[str, Any]  # the flags, topology and library versions that the result depends on
     observed: dict[str, int | float]  # the metrics that come from the groups alone
+    budgets: dict[str, float] = dataclasses.field(default_factory=dict)  # by task: those that it fixes
 
     @property
     def keys(self) -> list[str]:

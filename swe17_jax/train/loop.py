@@ -33,6 +33,7 @@ class Trainer:
         self._publisher = Publisher(store, self._epoch.number, plan.sync, self._epoch.check)
         self._checkpoints = Checkpoints(store, self._epoch.number, plan.train.prune)
         self._step = 0  # of the learner's state
+        self._budgets: dict[str, float] = {}  # by task, as of that step
         self._chosen = 0  # the length of the ledger
         self._activity = "starting"
         self._threads: list[Periodic] = []
@@ -41,10 +42,11 @@ class Trainer:
         """Loads the latest checkpoint or, in a new run, stores checkpoint 0 and version 0."""
         store, latest = self._store, self._publisher.history.latest
         if restored := self._checkpoints.restore_latest(self._learner.abstract_state):
-            self._step, self._learner.state = restored
+            checkpoint, self._learner.state = restored
+            self._step, self._budgets = checkpoint.step, dict(checkpoint.budgets)
         else:
             self._learner.start(initial_params())
-            self._checkpoints.save(0, self._learner.state)
+            self._checkpoints.save(0, self._learner.state, self._budgets)
         self._chosen = ledger.count_steps(store)
         whole = self._chosen >= max(self._step, latest.step if latest else 0)
         require(whole, f"{store.url(layout.ledger(self._chosen + 1))} is missing")
@@ -55,7 +57,7 @@ class Trainer:
         if changes := ledger.describe_changes(settings, self._plan.settings):
             say(f"Results may differ in their last bits from those of the last start: {', '.join(changes)}")
         self._publish()
-        self._chooser = Chooser(store, self._publisher.history, self._plan, self._chosen)
+        self._chooser = Chooser(store, self._publisher.history, self._plan, self._chosen, self._budgets)
 
     def train(self) -> None:
         """Runs until the last step is evaluated, or `stop` is set. Either way it leaves a checkpoint."""
@@ -101,7 +103,9 @@ class Trainer:
         self._check()
         ours = ledger.append(self._store, entry)
         if not ours:
-            self._chooser = Chooser(self._store, self._publisher.history, self._plan, entry.step)
+            self._chooser = Chooser(
+                self._store, self._publisher.history, self._plan, entry.step, self._budgets
+            )
         self._chosen = entry.step
         return entry if ours else None
 
@@ -109,6 +113,7 @@ class Trainer:
         started, self._activity = time.monotonic(), "training"
         metrics = entry.observed | take_step(self._store, self._plan, self._learner, entry)
         self._step = entry.step
+        self._budgets |= entry.budgets
         if metrics["skipped"]:
             say(f"Step {entry.step} was skipped: its gradient is not finite. The weights are unchanged")
         self._check()
@@ -127,7 +132,7 @@ class Trainer:
     def _checkpoint(self) -> None:
         self._activity, store, config = "saving a checkpoint", self._store, self._plan.train
         self._epoch.check()
-        self._checkpoints.save(self._step, self._learner.state)
+        self._checkpoints.save(self._step, self._learner.state, self._budgets)
         if config.prune and (kept := list_checkpoints(store)):
             version = self._publisher.history.first_since(kept[0].step - config.max_staleness)
             needed = layout.numbered(layout.GROUPS, version)

@@ -4,6 +4,7 @@ from collections.abc import Mapping, Sequence
 
 import numpy as np
 
+from swe17_jax.records import Stop
 from swe17_jax.sync.history import History
 from swe17_jax.train.intake import INVALID, NO_SIGNAL, STALE, TRAINED, Arrival
 
@@ -19,7 +20,7 @@ def observe(
     sizes = np.concatenate([s.kept_sizes for s in samples])
     versions, counts = np.unique(np.concatenate([g.versions for g in groups[TRAINED]]), return_counts=True)
     metrics = {
-        "reward/mean": np.mean([reward for own in judged.values() for a in own for reward in a.rewards]),
+        "reward/mean": np.mean([reward for own in judged.values() for a in own for reward in a.scores]),
         "entropy": np.concatenate([s.entropy for s in samples]).mean(),
         "kept/mean": np.where(sizes == 0, vocab_size, sizes).mean(),
         "kept/singleton_frac": np.mean(sizes == 1),
@@ -30,6 +31,9 @@ def observe(
         "episode/tokens": np.mean([episode.length for episode in episodes]),
         "episode/turns": np.mean([episode.turns for episode in episodes]),
         "episode/compactions": np.mean([len(episode.segments) - 1 for episode in episodes]),
+        "episode/summary_tokens": np.mean([episode.summary_tokens for episode in episodes]),
+        "episode/tool_s": np.mean([episode.tool_s for episode in episodes]),
+        **{f"stop/{stop}_frac": np.mean([e.stop == stop for e in episodes]) for stop in Stop},
         "episode/errors": sum(episode.score is None for episode in episodes),
         "sync/pause_s": max(group.pause_s for own in groups.values() for group in own),
         **{f"groups/{verdict}": len(judged[verdict]) for verdict in (TRAINED, STALE, NO_SIGNAL, INVALID)},

@@ -6,6 +6,7 @@ from typing import Any
 from swe17_jax.errors import require
 from swe17_jax.options import option
 from swe17_jax.protocols import Store
+from swe17_jax.recipe.length import LengthConfig
 from swe17_jax.recipe.objective import LossConfig
 from swe17_jax.recipe.sampling import SamplingConfig
 from swe17_jax.sync.config import SyncConfig
@@ -49,6 +50,7 @@ class Plan:
     vocab_size: int
     context: int
     settings: dict[str, Any]  # for the ledger
+    length: LengthConfig = dataclasses.field(default_factory=LengthConfig)
     run: str = ""  # its id
 
     def publishes(self, step: int) -> bool:

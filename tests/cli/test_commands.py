@@ -7,7 +7,10 @@ import huggingface_hub
 import numpy as np
 import pytest
 
-from swe17_jax.agent.episode import AgentConfig, fit
+from swe17_jax.agent import Environment
+from swe17_jax.agent.chat import Chat
+from swe17_jax.agent.config import AgentConfig
+from swe17_jax.agent.limits import fit
 from swe17_jax.cli import COMMANDS
 from swe17_jax.cli.flags import parse
 from swe17_jax.model import load_model
@@ -176,9 +179,10 @@ def test_sft_writes_a_model_that_says_what_it_was_taught(tmp_path, capsys):
 
 def test_a_solution_that_cannot_fit_a_reply_gets_a_warning(capsys):
     tokenizer, tasks = Tokenizer(byte_tokenizer_files()), load_tasks("good")
-    roomy = fit(AgentConfig(), tokenizer, tasks, 1024)
+    chat = Chat(tokenizer, Environment, one_turn=True)
+    roomy = fit(AgentConfig(), chat, tasks, 1024)
     assert capsys.readouterr().err == ""
-    fit(AgentConfig(context=roomy.context - roomy.max_tokens + 5), tokenizer, tasks, 1024)
+    fit(AgentConfig(context=roomy.context - roomy.max_tokens + 5), chat, tasks, 1024)
     assert "2 tasks, such as 'a', do not fit a reply (--agent.context)" in capsys.readouterr().err
 
 

@@ -146,7 +146,7 @@ def test_positions_draw_independently():
 def test_a_groups_prompt_is_prefilled_once(monkeypatch):
     prefills = spy(monkeypatch, "prefill")
     run(cold([request(seed, length, 2 + seed % 3) for length in (9, 12) for seed in range(6)]))
-    assert [len(tokens) for _, tokens in prefills] == [8, 11]
+    assert [len(tokens) for _, tokens, _ in prefills] == [8, 11]
 
 
 @pytest.mark.parametrize("steps_per_call", [1, 5])

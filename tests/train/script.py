@@ -7,6 +7,7 @@ import threading
 import time
 from pathlib import Path
 
+from swe17_jax.recipe.length import LengthConfig
 from swe17_jax.recipe.objective import LossConfig
 from swe17_jax.recipe.sampling import SamplingConfig
 from swe17_jax.records import Group
@@ -26,6 +27,7 @@ from tests.checkpoints import tiny_model
 from tests.groups import group, one_device
 
 MODEL = tiny_model(num_hidden_layers=1)
+OFF = LengthConfig()
 HANG_S = 300  # turns a hang into a failure
 
 
@@ -40,11 +42,13 @@ def learner():
     return copy.copy(_compiled())
 
 
-def plan(steps, publish_every=1, baseline="length", lockstep=False, poll_s=0.01, **train):
+def plan(steps, publish_every=1, baseline="length", lockstep=False, poll_s=0.01, length=OFF, **train):
     """Another `baseline` stands for another machine: the same ledger then gives other weights."""
     config, sync = TrainConfig(**{"groups_per_step": 1} | train), SyncConfig(publish_every, poll_s=poll_s)
     loss = LossConfig(baseline=baseline)
-    return Plan(steps, 0, lockstep, config, sync, SamplingConfig(), loss, 96, 64, {"baseline": baseline})
+    return Plan(
+        steps, 0, lockstep, config, sync, SamplingConfig(), loss, 96, 64, {"baseline": baseline}, length
+    )
 
 
 def evaluate(store, version):

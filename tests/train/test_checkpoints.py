@@ -27,12 +27,13 @@ def state(value):
 def save(store, *steps, epoch=0):
     with contextlib.closing(Checkpoints(store, epoch)) as checkpoints:
         for step in steps:
-            checkpoints.save(step, state(step))
+            checkpoints.save(step, state(step), {})
 
 
 def resumed_step(store):
     with contextlib.closing(Checkpoints(store, 9)) as checkpoints:
-        step, found = checkpoints.restore_latest(state(99))
+        checkpoint, found = checkpoints.restore_latest(state(99))
+    step = checkpoint.step
     jax.tree.map(np.testing.assert_array_equal, found, state(step))
     return step
 
@@ -42,7 +43,7 @@ def test_a_state_may_be_donated_as_soon_as_it_is_saved(store):
     current = state(0)
     with contextlib.closing(Checkpoints(store, 0)) as checkpoints:
         for step in range(5):
-            checkpoints.save(step, current)
+            checkpoints.save(step, current, {})
             current = advance(current)
     assert saved(store) == [(0, 0), (3, 0), (4, 0)]
     assert len(list(Path(store.url(layout.CHECKPOINTS)).iterdir())) == 6  # their folders and records
@@ -84,7 +85,7 @@ def test_a_checkpoint_passes_its_checksum_on_another_mesh(store):
         return jax.tree.map(lambda x: jax.device_put(x, sharding(mesh, axes[: x.ndim], x.shape)), tree)
 
     with contextlib.closing(Checkpoints(store, 0)) as checkpoints:
-        checkpoints.save(0, placed(make_mesh(2)))
+        checkpoints.save(0, placed(make_mesh(2)), {})
     for mesh in (one_device(), make_mesh(4)):
         found = restore(store, *list_checkpoints(store), placed(mesh))
         assert found.params["w"].sharding.mesh == mesh

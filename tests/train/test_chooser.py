@@ -29,7 +29,7 @@ def choose(store, step, act=lambda chooser: None, **settings):
     history.refresh()
     for earlier in range(1, step + 1):
         store.create(layout.ledger(earlier), documents.encode(ledger.Entry(earlier, 0, [], [], {}, {})))
-    chooser = Chooser(store, history, plan(99, **settings), step)
+    chooser = Chooser(store, history, plan(99, **settings), step, {})
 
     def wait():
         act(chooser)

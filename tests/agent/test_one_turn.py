@@ -2,23 +2,23 @@ import asyncio
 import dataclasses
 import json
 
-import numpy as np
 import pytest
 
-from swe17_jax.agent.episode import Agent, AgentConfig, demonstration, fit
-from swe17_jax.agent.repair import brief
+from swe17_jax.agent import Environment, limits
+from swe17_jax.agent.chat import Chat
+from swe17_jax.agent.config import AgentConfig
+from swe17_jax.agent.episode import Agent
+from swe17_jax.agent.repair import brief, demonstration
 from swe17_jax.errors import InputError, SandboxError
-from swe17_jax.records import Case, Grade, Samples, Stop, Task
+from swe17_jax.records import Case, Grade, Stop
+from swe17_jax.sandbox import SandboxConfig, open_sandbox
 from swe17_jax.tokenizer import Tokenizer
+from tests.agent.scripted import BROKEN, END, FIXED, TASK, TOKENIZER, Replies
 from tests.checkpoints import byte_tokenizer_files, metaspace_tokenizer_files
 
-TOKENIZER = Tokenizer(byte_tokenizer_files())
-(END,) = TOKENIZER.stop_ids
 CONFIG = AgentConfig(context=1024, max_tokens=200)
 
-BROKEN, FIXED = "def add(a, b):\n    return a - b\n", "def add(a, b):\n    return a + b\n"
 FENCED = '"""Use:\n```\nadd(1, 2)\n```\n"""\n'
-TASK = Task("add", "add() is wrong.", {"calc.py": BROKEN}, {"calc.py": FIXED}, (Case("calc:add", (1, 2), 3),))
 
 
 def task_with(files, solution):
@@ -37,23 +37,13 @@ TASKS = {
 }
 
 
-class ScriptedEngine:
-    """Samples the given tokens, as far as the request lets it."""
-
-    def __init__(self, tokens):
-        self.tokens, self.requests = tokens, []
-
-    async def generate(self, request):
-        self.requests.append(request)
-        stops = [i + 1 for i, token in enumerate(self.tokens) if token in request.stop_ids]
-        tokens = np.int32(self.tokens[: min([*stops, request.max_tokens])])
-        zeros, ones = np.zeros(len(tokens), np.float32), np.ones(len(tokens), np.int32)
-        return Samples(tokens, zeros, zeros, ones, zeros > 0, ones, tokens)
+def fit(config, tokenizer, *rest):
+    return limits.fit(config, Chat(tokenizer, Environment, one_turn=True), *rest)
 
 
 def play(tokens, task=TASK, *, config=CONFIG, tokenizer=TOKENIZER, error=None):
     """The episode, its request, and the edits that were graded."""
-    engine, graded = ScriptedEngine(tokens), []
+    engine, graded = Replies([tokens], tokenizer=tokenizer), []
 
     async def grade(task, edits):
         graded.append(edits)
@@ -61,7 +51,9 @@ def play(tokens, task=TASK, *, config=CONFIG, tokenizer=TOKENIZER, error=None):
             raise error
         return Grade(1.0, "passed") if edits == task.solution else Grade(0.0, "wrong")
 
-    episode = asyncio.run(Agent(config, tokenizer, engine, grade).play(task, seed=7))
+    chat = Chat(tokenizer, Environment, one_turn=True)
+    agent = Agent(config, chat, engine, lambda: open_sandbox(SandboxConfig()), grade)
+    episode = asyncio.run(agent.play(task, seed=7))
     (request,) = engine.requests
     return episode, request, graded
 

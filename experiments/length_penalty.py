@@ -1,0 +1,146 @@
+"""The length penalty off, alternating and always on, with a mix of easy and hard tasks.
+
+    python experiments/length_penalty.py FOLDER_FOR_THE_RUNS experiments/results/length_penalty.json
+
+An easy task says what its function should return, so testing the answer is waste. A hard one does not, so the
+agent must try and test: three tries fit its five turns, out of six operations. The warm start tests too often
+on the first kind and too seldom on the second. Runs are in lockstep, and resumed if they are there.
+"""
+
+import dataclasses
+import json
+import re
+import sys
+from pathlib import Path
+
+from swe17_jax.agent import Environment
+from swe17_jax.agent.chat import Chat
+from swe17_jax.agent.config import AgentConfig
+from swe17_jax.agent.formats import fenced_manual
+from swe17_jax.agent.tools import tools_of
+from swe17_jax.model.checkpoint import write_model
+from swe17_jax.model.hub import config_of
+from swe17_jax.options import flatten
+from swe17_jax.recipe.length import LengthConfig
+from swe17_jax.run import preset, run, small_model
+from swe17_jax.run.config import DeviceConfig
+from swe17_jax.run.evaluation import EvalConfig, evaluate_model
+from swe17_jax.run.scripted import demonstrate
+from swe17_jax.tasks.arithmetic import arithmetic_tasks
+from swe17_jax.tasks.files import dump_tasks
+from swe17_jax.tokenizer import Tokenizer
+
+SEEDS, ARMS, STEPS, SAMPLES = (0, 1, 2), ("off", "alternating", "always"), 40, 64
+LIMITS = AgentConfig(max_turns=5, context=192, max_tokens=14, observation_tokens=4, summary_tokens=1)
+PLUGIN = f"{__file__}:Workshop"
+HEAD = "def f(a, b, c):\n    return "
+CODE = {
+    "plus": "{} + {}",
+    "minus": "{} - {}",
+    "times": "{} * {}",
+    "modulo": "{} % {}",
+    "larger": "max({}, {})",
+    "smaller": "min({}, {})",
+}
+
+
+class Workshop(Environment):
+    tools = ("write", "test", "submit")
+    written = ""
+
+    @classmethod
+    def prompt(cls, task):
+        return task.prompt
+
+    def write(self, expression: str) -> str:
+        """Sets what f returns."""
+        self.written = HEAD + expression
+        self.workspace.write("main.py", self.written)
+        return "Written."
+
+    def test(self) -> str:
+        """Tests f."""
+        return "Passed." if self.written == self.task.solution["main.py"] else "Failed."
+
+
+def operands(text):
+    return re.findall(r"\b[abc2-9]\b", text)[:2]
+
+
+def task_sets():
+    """For training and held out: the easy tasks, and the hard ones."""
+    for tasks in arithmetic_tasks():
+        easy = list({task.family: task for task in tasks}.values())
+        vague = "f should return something of {} and {}."
+        yield (
+            easy,
+            [dataclasses.replace(t, id=f"{t.id}?", prompt=vague.format(*operands(t.prompt))) for t in easy],
+        )
+
+
+def demonstrator(context, rng):
+    played = context.partition("f should return")[2]
+    request, last = played.partition(".")[0], re.findall("Written|Passed|Failed", played)[-1:]
+    if last in (["Written"], ["Passed"]):
+        return "```test\n```" if rng.random() < 0.6 else "```submit\n```"
+    options = [code for word, code in CODE.items() if word in request] or CODE.values()
+    untried = [text for code in options if (text := code.format(*operands(request))) not in played]
+    return f"```write\n{rng.choice(untried)}\n```"
+
+
+def warm_start(folder, tasks, seed):
+    if not folder.exists():
+        phrases = [fenced_manual(tools_of(Workshop)), "user", "assistant", "Written.", "Passed.", "Failed."]
+        texts = phrases + [f"{task.prompt}\n{task.solution['main.py'].removeprefix(HEAD)}" for task in tasks]
+        files = small_model.model_files(texts, vocab_size=512, pieces=r"\b[abc2-9]\b|\n+")
+        examples = demonstrate(LIMITS, Chat(Tokenizer(files), Workshop, False), demonstrator, tasks * 8)
+        write_model(
+            folder, files, config_of(files), small_model.teach(files, examples, 400, 16, seed, DeviceConfig())
+        )
+    return folder
+
+
+def measure(folder, model, arm, seed):
+    run_dir, turn_cost = folder / f"{arm}-{seed}", LengthConfig().turn_cost
+    settings = {f"agent.{name}": value for name, value in flatten(LIMITS).items()}
+    settings |= {"length.penalty": arm, "rollout.eval_every": 0, "rollout.eval_samples": 1}
+    data = {"tasks": folder / "train.jsonl", "eval_tasks": folder / "hard.jsonl"}
+    run(
+        preset(
+            "tiny",
+            run_dir=run_dir,
+            model=model,
+            plugin=PLUGIN,
+            steps=STEPS,
+            seed=seed,
+            lockstep=True,
+            **data,
+            **settings,
+        )
+    )
+    found = {"arm": arm, "seed": seed}
+    for kind, samples in (("easy", SAMPLES // 4), ("hard", SAMPLES)):
+        tasks = str(folder / f"{kind}.jsonl")
+        result = evaluate_model(
+            EvalConfig(run_dir=str(run_dir), tasks=tasks, samples=samples, plugin=PLUGIN, agent=LIMITS)
+        )
+        cost = result["solved_tokens"] + turn_cost * result["solved_turns"]
+        found[kind] = {"pass@1": round(result["pass@1"], 4), "cost_of_solved": round(cost, 1)}
+    return found
+
+
+def main(folder, out):
+    folder, results = Path(folder), []
+    folder.mkdir(parents=True, exist_ok=True)
+    train, (easy, hard) = task_sets()
+    for name, tasks in {"train": [*train[0], *train[1]], "easy": easy, "hard": hard}.items():
+        (folder / f"{name}.jsonl").write_bytes(dump_tasks(tasks))
+    for seed in SEEDS:
+        model = warm_start(folder / f"model-{seed}", [*train[0], *train[1]], seed)
+        for arm in ARMS:
+            results.append(measure(folder, model, arm, seed))
+            Path(out).write_text("[\n" + ",\n".join(map(json.dumps, results)) + "\n]\n")
+
+
+if __name__ == "__main__":
+    main(*sys.argv[1:])

@@ -1,0 +1,55 @@
+"""What an agent can do, and how that is rewarded. A plug-in is a subclass."""
+
+from typing import ClassVar
+
+from swe17_jax.agent.tools import ToolError
+from swe17_jax.agent.workspace import Workspace
+from swe17_jax.records import Grade, Task
+
+_LISTED_FILES = 20
+_MAX_COMMAND_BYTES = 100_000  # Linux takes no argument over 128 KiB
+
+
+class Environment:
+    """One is made for each episode, and called from one thread."""
+
+    tools: ClassVar[tuple[str, ...]] = ("bash", "edit", "submit")  # the methods that the model may call
+
+    def __init__(self, task: Task, workspace: Workspace) -> None:
+        self.task, self.workspace = task, workspace
+        self.done = False  # a tool sets this to end the episode
+
+    @classmethod
+    def prompt(cls, task: Task) -> str:
+        """What the model is told of the task, at the start of every context."""
+        paths = sorted(task.files)
+        more = f", and {len(paths) - _LISTED_FILES} more" if len(paths) > _LISTED_FILES else ""
+        return f"{task.prompt}\n\nFiles in your folder: {', '.join(paths[:_LISTED_FILES]) or 'none'}{more}."
+
+    def bash(self, command: str) -> str:
+        """Runs a shell command in your folder. Files last; variables and background processes do not."""
+        if len(command.encode()) > _MAX_COMMAND_BYTES:
+            raise ToolError(f"the command is longer than {_MAX_COMMAND_BYTES} bytes")
+        outcome = self.workspace.run(["bash", "-c", f"exec 2>&1; {command}"])
+        ending = "timed out" if outcome.timed_out else f"exit status {outcome.exit_code}"
+        output = outcome.stdout + outcome.stderr
+        return f"{output.rstrip()}\n[{ending}]".lstrip("\n")
+
+    def edit(self, path: str, text: str, old: str = "") -> str:
+        """Writes the text as a whole file or, if `old` is given, in place of its one occurrence there."""
+        if old:
+            before = self.workspace.read(path)
+            if (count := before.count(old)) != 1:
+                raise ToolError(f"`old` occurs {count} times in {path}, not once")
+            text = before.replace(old, text)
+        self.workspace.write(path, text)
+        return f"Wrote {path}."
+
+    def submit(self) -> str:
+        """Ends your work, and has the files tested."""
+        self.done = True
+        return "Submitted."
+
+    def reward(self, grade: Grade) -> Grade:
+        """The episode's grade, given that of the task's own verifier. A reward of 1 or more is a success."""
+        return grade

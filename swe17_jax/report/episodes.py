@@ -1,0 +1,60 @@
+"""Episodes as text, for a terminal."""
+
+import re
+import textwrap
+from collections.abc import Iterator
+
+import numpy as np
+
+from swe17_jax.records import Episode, Segment
+from swe17_jax.tokenizer import Tokenizer
+
+# A terminal would obey these, and a model or its tools may have written them.
+_CONTROL = re.compile("[\x00-\x08\x0b-\x1f\x7f-\x9f\u202a-\u202e\u2066-\u2069]")
+
+
+def plain(text: str) -> str:
+    return _CONTROL.sub(lambda found: ascii(found[0])[1:-1], text)
+
+
+def _versions(versions: np.ndarray) -> str:
+    low, high = versions.min(), versions.max()
+    return f"version {low}" if low == high else f"versions {low} to {high}"
+
+
+def headline(episode: Episode, reward: float | None = None) -> str:
+    """`reward` is what it was trained with, if it was."""
+    score = "left out" if episode.score is None else f"score {episode.score:g}"
+    penalty = f", {reward:g} after the length penalty" if reward not in (None, episode.score) else ""
+    versions = np.concatenate([segment.samples.versions for segment in episode.segments])
+    return plain(
+        f"{score} ({episode.reason}){penalty}; stop: {episode.stop}; {episode.turns} turns, "
+        f"{episode.length} tokens, {episode.tool_s:.2f} s in tools, {len(episode.segments) - 1} compactions; "
+        f"{_versions(versions)}"
+    )
+
+
+def _replies(segment: Segment) -> list[np.ndarray]:
+    """For each, its indices among the sampled tokens."""
+    return np.split(np.arange(len(segment.positions)), np.flatnonzero(np.diff(segment.positions) > 1) + 1)
+
+
+def transcript(episode: Episode, tokenizer: Tokenizer) -> Iterator[str]:
+    """Every token of every context. Text is set off by a margin, so that it cannot pass for a heading."""
+
+    def block(title: str, margin: str, tokens: np.ndarray) -> str:
+        return f"  {title}\n" + textwrap.indent(plain(tokenizer.decode(tokens)).strip("\n"), margin, bool)
+
+    turn = 0
+    for number, segment in enumerate(episode.segments, 1):
+        yield f"Context {number} of {len(episode.segments)}: {len(segment.tokens)} tokens"
+        end, replies = 0, _replies(segment)
+        for reply in replies:
+            first, last = segment.positions[reply[[0, -1]]]
+            yield block("Observation" if end else "Prompt", "  | ", segment.tokens[end:first])
+            is_summary = episode.summary_tokens and reply is replies[-1] and number < len(episode.segments)
+            turn, end = turn + (not is_summary), last + 1
+            facts = f"{len(reply)} tokens, {_versions(segment.samples.versions[reply])}"
+            yield block(
+                f"{'Summary' if is_summary else f'Turn {turn}'} ({facts})", "  > ", segment.tokens[first:end]
+            )
