@@ -54,7 +54,7 @@ class Workshop(Environment):
 
     def write(self, expression: str) -> str:
         """Sets what f returns."""
-        self.written = HEAD + expression
+        self.written = f"{HEAD}{expression}\n"
         self.workspace.write("main.py", self.written)
         return "Written."
 

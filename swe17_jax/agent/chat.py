@@ -15,7 +15,8 @@ ASK_FOR_SUMMARY = (
     "you will go on from the task and that summary alone."
 )
 BEFORE_SUMMARY = "\n\nYour summary of your work so far:\n"
-_MAX_CHARACTERS_PER_TOKEN = 64  # lets a huge text be cut, or refused, without tokenizing it
+_MAX_CHARACTERS_PER_TOKEN = 64  # lets a huge prompt be refused without tokenizing it
+_OUTPUT_CHARACTERS_PER_TOKEN = 16  # the first cut, which spares the event loop the tokenizing of a flood
 _MAX_CALLS = 32  # in one reply
 
 
@@ -27,6 +28,7 @@ class Chat:
         self.tools = tools_of(Environment if one_turn else environment)
         self._native = None if one_turn else formats.native_parser(tokenizer, self.tools)
         self._schemas = [tool.schema for tool in self.tools.values()] if self._native else None
+        self._starts_thinking = tokenizer.decode(tokenizer.prompt([_user(".")])).rstrip().endswith("<think>")
         self._fence_ids = functools.cache(tokenizer.ids_containing)
 
     def request(self, task: Task) -> str:
@@ -60,7 +62,8 @@ class Chat:
                 Call("edit", {"path": path, "text": text}) for path, text in brief(task).edits(reply).items()
             ]
             return edits + [Call("submit", {})] * ended
-        reply = reply.partition("</think>")[2] or reply  # what it only thought of doing is no call
+        if self._starts_thinking or reply.lstrip().startswith("<think>"):
+            reply = reply.partition("</think>")[2]  # what it only thought of doing is no call
         calls = self._native(reply) if self._native else formats.fenced(self.tools, reply)
         if not calls:
             raise ToolError("your reply calls no tool" if ended else "your reply was cut off for its length")
@@ -90,7 +93,7 @@ class Chat:
         With no calls, the one output is the error that the reply caused.
         """
         # Cutting changes the tokens at the seams, so the result is measured, not predicted.
-        share = room * _MAX_CHARACTERS_PER_TOKEN
+        share = room * _OUTPUT_CHARACTERS_PER_TOKEN // len(outputs)
         while True:
             ids = self._follow(calls, [_shorten(text, share) for text in outputs], ask_for_summary)
             if len(ids) <= room:

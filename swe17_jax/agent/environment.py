@@ -30,13 +30,15 @@ class Environment:
         """Runs a shell command in your folder. Files last; variables and background processes do not."""
         if len(command.encode()) > _MAX_COMMAND_BYTES:
             raise ToolError(f"the command is longer than {_MAX_COMMAND_BYTES} bytes")
-        outcome = self.workspace.run(["bash", "-c", f"exec 2>&1; {command}"])
+        # At a low priority, so that commands do not push a grader into its timeout.
+        outcome = self.workspace.run(["nice", "bash", "-c", f"exec 2>&1; {command}"])
         ending = "timed out" if outcome.timed_out else f"exit status {outcome.exit_code}"
         output = outcome.stdout + outcome.stderr
         return f"{output.rstrip()}\n[{ending}]".lstrip("\n")
 
     def edit(self, path: str, text: str, old: str = "") -> str:
         """Writes the text as a whole file or, if `old` is given, in place of its one occurrence there."""
+        path = path.removeprefix("/workspace/").removeprefix("./")  # as the shell shows them
         if old:
             before = self.workspace.read(path)
             if (count := before.count(old)) != 1:

@@ -31,9 +31,9 @@ class Agent:
         score: float | None
         try:
             stop = await play.take_turns()
-            grade = (
-                Grade(0.0, "timeout") if stop == Stop.TIME_LIMIT else await play.session.grade(self.verify)
-            )
+            grade = Grade(0.0, "timeout")
+            if stop != Stop.TIME_LIMIT:
+                grade = await play.session.grade(self.verify, self.config.total_tool_s)
             score, reason = grade.reward, grade.reason
         except SandboxError as error:
             score, reason, stop = None, str(error), Stop.ERROR

@@ -99,7 +99,9 @@ def fenced(tools: Mapping[str, Tool], reply: str) -> list[Call]:
             key, value = next(unnamed, word), word
         arguments[key] = value
     if tool.required and (last := tool.required[-1]) not in arguments:
-        arguments[last] = body if tool.types[last] is str else body.strip()
+        # The newline before the closing fence is text only at the end of a whole file.
+        whole_file = name == "edit" and "old" not in arguments
+        arguments[last] = body if whole_file else body.removesuffix("\n")
     return [Call(name, arguments)]
 
 

@@ -53,14 +53,17 @@ class Session:
             raise TimeoutError
         return outputs
 
-    async def grade(self, verify: Grader) -> Grade:
+    async def grade(self, verify: Grader, patience_s: float) -> Grade:
         try:
             changes = await self._in_thread(self._workspace.changes)
         except InputError:
             grade = Grade(0.0, "bad_files")
         else:
             grade = await verify(self._task, changes) if changes else Grade(0.0, "no_code")
-        return await self._in_thread(lambda: self._reward(grade))
+        try:
+            return await asyncio.wait_for(self._in_thread(lambda: self._reward(grade)), patience_s)
+        except TimeoutError:
+            raise self._broken("reward", TimeoutError(f"no answer in {patience_s:g} s")) from None
 
     def close(self) -> None:
         """Returns at once. The sandbox is removed after the call under way, if there is one."""
@@ -89,7 +92,7 @@ class Session:
             return str(output).encode(errors="replace").decode()
         except InputError as error:
             return f"Error: {error}"
-        except Exception as error:
+        except (Exception, SystemExit) as error:
             raise self._broken(call.name, error) from error
 
     def _reward(self, grade: Grade) -> Grade:
@@ -98,10 +101,10 @@ class Session:
             if not math.isfinite(grade.reward):
                 raise ValueError(f"the reward is {grade.reward}")
             return Grade(float(grade.reward), str(grade.reason))
-        except Exception as error:
+        except (Exception, SystemExit) as error:
             raise self._broken("reward", error) from error
 
-    def _broken(self, method: str, error: Exception) -> SandboxError:
+    def _broken(self, method: str, error: BaseException) -> SandboxError:
         cause = (
             str(error) if isinstance(error, SandboxError) else f"{self._kind.__name__}.{method}: {error!r}"
         )

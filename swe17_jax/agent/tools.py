@@ -30,6 +30,7 @@ class Tool:
         require(
             self.description, f"the tool {name} has no docstring, which is all that the model is told of it"
         )
+        require(not inspect.iscoroutinefunction(method), f"the tool {name} is async; it runs in a thread")
         _, *parameters = inspect.signature(method, eval_str=True).parameters.values()
         for p in parameters:
             require(

@@ -41,7 +41,7 @@ class Workspace:
                 changes[path] = text = self._sandbox.read(path)
             except InputError:  # unreadable, or with a name that no task could have
                 continue
-            if text == self._files.get(path):
+            if text == self._files.get(path) or ("\0" in text and path not in self._files):  # or a new binary
                 del changes[path]
             else:
                 size += len(text)

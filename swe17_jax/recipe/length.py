@@ -24,7 +24,7 @@ class LengthConfig:
     kept_reward: float = option(0.5, "The share of its reward that a success over budget keeps.")
     token_cost: float = option(1.0, "The cost of a sampled token, summaries included.")
     turn_cost: float = option(20.0, "The cost of a turn.")
-    second_cost: float = option(10.0, "The cost of a second in tools. With --lockstep it is 0.")
+    second_cost: float = option(10.0, "The cost of a whole second in tools. With --lockstep it is 0.")
 
     def __post_init__(self) -> None:
         require(self.phase_steps >= 1, "length.phase_steps must be at least 1")
@@ -40,11 +40,9 @@ class LengthConfig:
         return self.penalty == "always" or (self.penalty == "alternating" and alternate)
 
     def cost(self, episode: Episode) -> float:
-        return (
-            self.token_cost * episode.length
-            + self.turn_cost * episode.turns
-            + self.second_cost * episode.tool_s
-        )
+        # Whole seconds, or the timer's jitter would rank episodes that are otherwise alike.
+        seconds = int(episode.tool_s)
+        return self.token_cost * episode.length + self.turn_cost * episode.turns + self.second_cost * seconds
 
 
 def budget(config: LengthConfig, group: Group, fixed: Mapping[str, float]) -> float | None:

@@ -34,10 +34,13 @@ class Grader:
             if len(self._grades) > _REMEMBERED:
                 self._grades.popitem(last=False)
         try:
-            return await self._grades[key]
+            result = await self._grades[key]
         except SandboxError:
             self._grades.pop(key, None)
             raise
+        if result.reason == "timeout":  # which a busy machine can cause too
+            self._grades.pop(key, None)
+        return result
 
     async def _run(self, task: Task, changes: Mapping[str, str | None]) -> Grade:
         try:

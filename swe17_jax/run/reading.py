@@ -11,17 +11,17 @@ from swe17_jax.records import Episode
 from swe17_jax.report.episodes import headline, plain, transcript
 from swe17_jax.run.stored import read_stored
 from swe17_jax.run.stores import RUN_DIR_HELP, open_store
-from swe17_jax.store import documents
+from swe17_jax.store import documents, layout
 from swe17_jax.store.groups import GROUP_BYTES, decode_group
 from swe17_jax.tokenizer import Tokenizer
 from swe17_jax.train.intake import INVALID, TRAINED
-from swe17_jax.train.ledger import Entry, count_steps, read_entry
+from swe17_jax.train.ledger import count_steps, read_entry
 
 
 @dataclasses.dataclass(frozen=True)
 class EpisodesConfig:
     run_dir: str = option("", RUN_DIR_HELP)
-    step: int = option(0, "The step whose groups to show, trained on or dropped. 0: the latest.")
+    step: int = option(0, "The step whose groups to show, trained on or dropped. 0: the latest, if any.")
     task: str = option("", "Only this task's episodes.")
     count: int = option(1, "Episodes to show. 0: all of the step's.")
     list: bool = option(False, "A line for each of the step's episodes, without their text.")
@@ -30,15 +30,22 @@ class EpisodesConfig:
         require(self.step >= 0 and self.count >= 0, "step and count must be at least 0")
 
 
-def _episodes(store: Store, entry: Entry, task: str) -> Iterator[tuple[str, Episode]]:
-    taken = [(group.key, TRAINED, group.rewards) for group in entry.trained]
-    taken += [(group.key, group.reason, []) for group in entry.dropped if group.reason != INVALID]
-    for key, verdict, rewards in taken:
+def _groups(store: Store, step: int) -> list[tuple[str, str, list[float]]]:
+    """Each one's key, what became of it, and the rewards that it was trained with."""
+    if step == 0:  # a run that gets no signal never takes a step, and that is when episodes are most wanted
+        return [(key, "not trained on", []) for key in store.list(layout.GROUPS) if layout.is_group(key)]
+    entry = read_entry(store, step)
+    trained = [(group.key, TRAINED, group.rewards) for group in entry.trained]
+    return trained + [(group.key, group.reason, []) for group in entry.dropped if group.reason != INVALID]
+
+
+def _episodes(store: Store, step: int, task: str) -> Iterator[tuple[str, Episode]]:
+    for key, verdict, rewards in _groups(store, step):
         group = decode_group(documents.need(store, key, GROUP_BYTES), store.url(key))
         remaining = iter(rewards)
         for number, episode in enumerate(group.episodes if task in ("", group.task_id) else (), 1):
             reward = None if episode.score is None else next(remaining, None)
-            name = plain(f"Step {entry.step}, task {group.task_id!r} ({verdict}), episode {number}")
+            name = plain(f"Step {step}, task {group.task_id!r} ({verdict}), episode {number}")
             yield f"{name}: {headline(episode, reward)}", episode
 
 
@@ -46,11 +53,11 @@ def read_episodes(config: EpisodesConfig) -> Iterator[str]:
     store = open_store(config.run_dir)
     tokenizer, steps = Tokenizer(read_stored(store, config.run_dir).files), count_steps(store)
     step = config.step or steps
-    require(0 < step <= steps, f"the run in {config.run_dir} has taken {steps} steps")
-    found, shown = _episodes(store, read_entry(store, step), config.task), False
+    require(step <= steps, f"the run in {config.run_dir} has taken {steps} steps")
+    found, shown = _episodes(store, step, config.task), False
     for title, episode in itertools.islice(found, None if config.list else config.count or None):
         shown = True
         yield title
         if not config.list:
             yield from [*transcript(episode, tokenizer), ""]
-    require(shown, f"step {step} took no group of the task {config.task!r}; --list shows what it took")
+    require(shown, f"step {step} has no group" + (f" of the task {config.task!r}" if config.task else " yet"))

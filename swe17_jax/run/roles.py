@@ -16,6 +16,7 @@ from swe17_jax.agent.limits import fit
 from swe17_jax.engine.jax_engine import EngineConfig, JaxEngine
 from swe17_jax.model.hub import config_of
 from swe17_jax.model.transformer import compute_dtype
+from swe17_jax.progress import say
 from swe17_jax.protocols import Engine, Store
 from swe17_jax.recipe.sampling import SamplingConfig
 from swe17_jax.rollout.grader import Grader
@@ -110,6 +111,8 @@ def make_host(store: Store, run: StoredRun, cache: Cache | None = None) -> Host:
         eval_tasks=run.eval_tasks,
     )
     chat = run.chat()
+    if run.limits.max_turns == 1 and chat.environment.tools != tuple(chat.tools):
+        say("Warning: with --agent.max_turns=1 the model is offered none of the plug-in's tools")
     if config.plugin and run.limits.max_turns > 1:  # the trainer may have measured the prompts without it
         fit(run.limits, chat, run.tasks + run.eval_tasks, config_of(run.files).max_positions)
     player = make_player(

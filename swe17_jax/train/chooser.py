@@ -106,7 +106,7 @@ def _explain(fruitless: list[Arrival], step: int) -> str:
     mean = f"; their mean reward is {sum(rewards) / len(rewards):.2f}" if rewards else ""
     cause = (
         "A group has no signal when its episodes all score alike: the tasks may be too hard or too easy for "
-        "this model"
+        "this model; `swe17 episodes` shows some"
         if rewards
         else f"The last was refused: {fruitless[-1].refusal or 'its episodes all ended in errors'}"
     )

@@ -6,8 +6,10 @@ import os
 import shutil
 import signal
 import subprocess
+import sys
 import tempfile
 import threading
+import time
 from pathlib import Path
 
 import pytest
@@ -37,8 +39,9 @@ def test_files_last_from_turn_to_turn_and_are_graded():
 
 
 def test_an_edit_replaces_one_occurrence_or_says_why_not():
+    paths = "calc.py", "./calc.py", "/workspace/calc.py"
     played = play(
-        *(f"```edit calc.py old='{old}'\n+```\n```".replace("+```", "+ \\") for old in "az-"), SUBMIT
+        *(f"```edit {path} old='{old}'\n+\n```" for path, old in zip(paths, "az-", strict=True)), SUBMIT
     )
     assert "occurs 3 times" in played.shown[0] and "occurs 0 times" in played.shown[1]
     assert played.outcome == SOLVED
@@ -48,6 +51,7 @@ def test_new_files_are_graded_and_deleted_or_linked_ones_are_not():
     helper = f"```edit pkg/real.py\n{FIXED}```"
     assert play(helper, bash("echo 'from pkg.real import *' > calc.py"), SUBMIT).outcome == SOLVED
     assert play(helper, bash("ln -sf pkg/real.py calc.py"), SUBMIT).episode.reason == "exception"
+    assert play(FIX, bash("head -c 25M /dev/urandom > scratch"), SUBMIT).outcome == SOLVED
     right = dataclasses.replace(TASK, files={"calc.py": FIXED})
     assert play(bash("rm calc.py"), SUBMIT, task=right).episode.reason == "exception"
 
@@ -76,6 +80,12 @@ def test_reasoning_that_a_template_strips_stays_in_the_context_and_calls_nothing
     played = play(thought, SUBMIT, tokenizer=tokenizer)
     assert thought in tokenizer.decode(played.sampler.requests[1].prompt)
     assert played.outcome == SOLVED
+
+
+@pytest.mark.parametrize("ending", ["", "</think>"])
+def test_a_call_that_was_only_thought_of_is_not_made(ending):
+    played = play(f"<think>\n{SUBMIT}\n{ending}", bash("echo '</think>'"), SUBMIT)
+    assert "calls no tool" in played.shown[0] and played.shown[1] == between("</think>\n[exit status 0]")
 
 
 def test_a_control_token_in_a_tools_output_stays_text():
@@ -209,7 +219,13 @@ def test_the_example_plug_in_adds_a_tool_and_changes_the_reward():
 
 @pytest.mark.parametrize(
     ("method", "body"),
-    [("bash", lambda: 1 / 0), ("reward", lambda: 1.0), ("reward", lambda: Grade(float("nan"), ""))],
+    [
+        ("bash", lambda: 1 / 0),
+        ("bash", sys.exit),
+        ("reward", lambda: time.sleep(2)),
+        ("reward", lambda: 1.0),
+        ("reward", lambda: Grade(float("nan"), "")),
+    ],
 )
 def test_a_broken_plug_in_leaves_the_episode_out(method, body):
     class Broken(Environment):
@@ -220,7 +236,7 @@ def test_a_broken_plug_in_leaves_the_episode_out(method, body):
         def reward(self, grade):
             return body()
 
-    played = play(bash("ls"), SUBMIT, environment=Broken)
+    played = play(bash("ls"), SUBMIT, environment=Broken, total_tool_s=1.5)
     assert played.outcome == (None, Stop.ERROR) and played.episode.reason.startswith(f"Broken.{method}: ")
 
 
@@ -228,6 +244,7 @@ def test_a_broken_plug_in_leaves_the_episode_out(method, body):
     ("body", "cause"),
     [
         ("class A(:", "SyntaxError"),
+        ("class A(E):\n async def bash(self): 'Runs.'", "is async"),
         ("B = 1", "has no attribute 'A'"),
         ("A = 1", "not a subclass"),
         ("class A(E): tools = ('nope',)", "'nope', which is not one of its methods"),

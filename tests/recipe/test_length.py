@@ -31,7 +31,7 @@ def test_phases(penalty, active):
 def test_cost_weighs_tokens_of_every_segment_turns_and_seconds():
     rng = np.random.default_rng(0)
     made = dataclasses.replace(episode(1, segment(rng, 7), segment(rng, 3)), turns=4, tool_s=1.5)
-    assert LengthConfig(token_cost=2, turn_cost=100, second_cost=1000).cost(made) == 1920
+    assert LengthConfig(token_cost=2, turn_cost=100, second_cost=1000).cost(made) == 1420
 
 
 def test_a_budget_is_a_percentile_of_the_successes_until_it_is_fixed():
@@ -39,6 +39,11 @@ def test_a_budget_is_a_percentile_of_the_successes_until_it_is_fixed():
     assert budget(dataclasses.replace(ALWAYS, percentile=75), EASY, {}) == 30
     assert rewards(ALWAYS, EASY, 1, {"task": 10}) == [1, 0.5, 0.5, 0]
     assert rewards(ALWAYS, EASY, 1, {"task": 40}) == [1, 1, 1, 0]
+
+
+def test_the_timers_jitter_gives_no_signal():
+    alike = [dataclasses.replace(EASY.episodes[0], tool_s=0.01 * n) for n in range(8)]
+    assert rewards(ALWAYS, Group("task", tuple(alike)), 1, {}) == [1] * 8
 
 
 def test_a_group_that_is_seldom_solved_is_spared_even_with_a_budget():

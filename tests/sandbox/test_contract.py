@@ -197,3 +197,19 @@ def test_threads(make):
 def test_bad_config(setting):
     with pytest.raises(InputError, match=f"sandbox.{next(iter(setting))}"):
         SandboxConfig(**setting)
+
+
+def test_files_lists_regular_files_and_follows_no_link(make, monkeypatch):
+    sandbox = make()
+    sh(sandbox, "mkdir -p a/b; touch z a/b/c; ln -s /usr/bin folder; ln -s z link; mkfifo pipe")
+    assert sandbox.files() == ["a/b/c", "z"]
+    monkeypatch.setattr("swe17_jax.sandbox.workspace.MAX_FILES", 6)
+    with pytest.raises(InputError, match="more than 6 files"):
+        sandbox.files()
+
+
+def test_python_on_the_path_is_the_graders_and_leaves_no_bytecode(make):
+    sandbox = make()
+    sandbox.write("m.py", "import sys; print(sys.version)")
+    assert sh(sandbox, "python -c 'import m'; python3 m.py").stdout == f"{sys.version}\n" * 2
+    assert sandbox.files() == ["m.py"]
