@@ -1,6 +1,6 @@
 """The length penalty off, alternating and always on, with a mix of easy and hard tasks.
 
-    python experiments/length_penalty.py FOLDER_FOR_THE_RUNS experiments/results/length_penalty.json
+    python experiments/length_penalty.py FOLDER_FOR_THE_RUNS experiments/results/length_penalty.json [SEED ...]
 
 An easy task says what its function should return, so testing the answer is waste. A hard one does not, so the
 agent must try and test: three tries fit its five turns, out of six operations. The warm start tests too often
@@ -27,7 +27,7 @@ from swe17_jax.run.config import DeviceConfig
 from swe17_jax.run.evaluation import EvalConfig, evaluate_model
 from swe17_jax.run.scripted import demonstrate
 from swe17_jax.tasks.arithmetic import arithmetic_tasks
-from swe17_jax.tasks.files import dump_tasks
+from swe17_jax.tasks.files import dump_tasks, hold_out
 from swe17_jax.tokenizer import Tokenizer
 
 SEEDS, ARMS, STEPS, SAMPLES = (0, 1, 2), ("off", "alternating", "always"), 40, 64
@@ -68,9 +68,12 @@ def operands(text):
 
 
 def task_sets():
-    """For training and held out: the easy tasks, and the hard ones."""
-    for tasks in arithmetic_tasks():
-        easy = list({task.family: task for task in tasks}.values())
+    """For training and held out: the easy tasks, and the hard ones.
+
+    Pairs of operands are held out whole. Otherwise training teaches which operations a pair never has.
+    """
+    functions = {task.family: task for tasks in arithmetic_tasks() for task in tasks}.values()
+    for easy in hold_out([dataclasses.replace(t, family=" ".join(operands(t.prompt))) for t in functions]):
         vague = "f should return something of {} and {}."
         yield (
             easy,
@@ -129,13 +132,13 @@ def measure(folder, model, arm, seed):
     return found
 
 
-def main(folder, out):
+def main(folder, out, *seeds):
     folder, results = Path(folder), []
     folder.mkdir(parents=True, exist_ok=True)
     train, (easy, hard) = task_sets()
     for name, tasks in {"train": [*train[0], *train[1]], "easy": easy, "hard": hard}.items():
         (folder / f"{name}.jsonl").write_bytes(dump_tasks(tasks))
-    for seed in SEEDS:
+    for seed in map(int, seeds or SEEDS):
         model = warm_start(folder / f"model-{seed}", [*train[0], *train[1]], seed)
         for arm in ARMS:
             results.append(measure(folder, model, arm, seed))
