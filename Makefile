@@ -9,7 +9,7 @@ run: $(VENV)/.installed bubblewrap
 	$(VENV)/bin/swe17 run $(ARGS)
 
 test: $(VENV)/.installed-test bubblewrap
-	$(VENV)/bin/pytest -n 2 --dist loadfile $(ARGS)
+	$(VENV)/bin/pytest -n 2 --dist loadfile --no-loadscope-reorder $(ARGS)
 
 lint: $(VENV)/.installed-test
 	$(VENV)/bin/ruff check .

@@ -1,6 +1,6 @@
 """The length penalty off, alternating and always on, with a mix of easy and hard tasks.
 
-    python experiments/length_penalty.py FOLDER_FOR_THE_RUNS experiments/results/length_penalty.json [SEED ...]
+    python experiments/length_penalty.py RUNS_FOLDER experiments/results/length_penalty.json [SEED ...]
 
 An easy task says what its function should return, so testing the answer is waste. A hard one does not, so the
 agent must try and test: three tries fit its five turns, out of six operations. The warm start tests too often

@@ -8,6 +8,32 @@ from tests.bucket import Bucket, NoNamespace
 jax.config.update("jax_platforms", "cpu")
 jax.config.update("jax_num_cpu_devices", 8)
 
+# The longest files start first, so that neither worker is left with one at the end.
+_LONGEST = ("test_apart.py", "test_tiny.py", "test_step.py", "test_compaction.py", "test_long.py")
+
+
+def pytest_collection_modifyitems(items):
+    items.sort(key=lambda item: (*_LONGEST, item.path.name).index(item.path.name))
+
+
+@pytest.fixture(autouse=True, scope="session")
+def compile_once(tmp_path_factory):
+    """Many tests, and the processes that they start, compile the same programs."""
+    folder = str(tmp_path_factory.mktemp("compiled"))
+    jax.config.update("jax_compilation_cache_dir", folder)
+    jax.config.update("jax_persistent_cache_min_compile_time_secs", 0.1)
+    with pytest.MonkeyPatch.context() as patch:
+        patch.setenv("JAX_COMPILATION_CACHE_DIR", folder)
+        patch.setenv("JAX_PERSISTENT_CACHE_MIN_COMPILE_TIME_SECS", "0")
+        yield
+
+
+@pytest.fixture
+def laptop(monkeypatch):
+    """One device. Eight simulated ones make a whole run several times slower."""
+    first = jax.devices()[:1]
+    monkeypatch.setattr(jax, "devices", lambda: first)
+
 
 @pytest.fixture
 def bucket(tmp_path_factory, monkeypatch):

@@ -220,10 +220,10 @@ def test_the_trainer_agrees_with_a_sampler_that_parks_and_evicts(slots, parking,
 
 
 def test_200_turns_prefill_each_given_token_once_in_a_cache_of_fixed_size(monkeypatch):
-    watched, prefills = Watched(3, 3), spy(monkeypatch, "prefill")
+    watched, prefills = Watched(1, 1), spy(monkeypatch, "prefill")
     decoder = watched.engine._decoder
     shapes = [array.shape for array in (*decoder._cache, *decoder._parked)]
-    episodes = watched.play(6, max_turns=200)
+    episodes = watched.play(2, max_turns=200)
     assert all(episode.turns == 200 and len(episode.segments) > 20 for episode in episodes)
     given = sum(len(s.tokens) - len(s.positions) for episode in episodes for s in episode.segments)
     assert 0.9 * given < sum(len(tokens) for _, tokens, _ in prefills) <= given

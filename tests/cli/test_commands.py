@@ -121,7 +121,7 @@ def test_a_missing_bucket_is_named(command, bucket, capsys):
     assert (status, "gs://absent/run: there is no such bucket" in err) == (1, True)
 
 
-def test_without_bubblewrap_the_message_names_the_flag(monkeypatch, capsys):
+def test_without_bubblewrap_the_message_names_the_flag(monkeypatch, capsys, laptop):
     monkeypatch.setitem(os.environ, "PATH", "")
     status, _, err = call(capsys, "run", "--preset=tiny")
     assert (status, "--sandbox.kind=unisolated" in err) == (1, True)
@@ -161,7 +161,7 @@ def test_sft_trains_each_assistant_turn_and_nothing_else(tmp_path):
     )
 
 
-def test_sft_writes_a_model_that_says_what_it_was_taught(tmp_path, capsys):
+def test_sft_writes_a_model_that_says_what_it_was_taught(tmp_path, capsys, laptop):
     (tmp_path / "data.gz").write_bytes(gzip.compress(b'{"prompt": "hi", "completion": "a reply"}\n'))
     arguments = [
         "--model=model",

@@ -95,7 +95,7 @@ def test_tensorboard_has_the_metrics(trained):
     assert found == pytest.approx(expected, rel=1e-6)
 
 
-def test_the_export_loads_in_transformers_and_scores_as_the_run_did(trained, tmp_path, capsys):
+def test_the_export_loads_in_transformers_and_scores_as_the_run_did(trained, tmp_path, capsys, laptop):
     torch, transformers = pytest.importorskip("torch"), pytest.importorskip("transformers")
     out, tasks = tmp_path / "model", trained.folder / "tasks/eval.jsonl"
     assert call(capsys, "export", f"--run_dir={trained.folder}", f"--out={out}")[0] == 0
@@ -163,7 +163,7 @@ def test_in_lockstep_a_seed_fixes_every_digest_through_stops_and_kills(short, tm
     assert digests(tmp_path / "other")[1] != digests(tmp_path / "straight")[1]
 
 
-def test_a_seed_fixes_the_warm_start(monkeypatch):
+def test_a_seed_fixes_the_warm_start(monkeypatch, laptop):
     monkeypatch.setattr(tiny, "WARM_START_STEPS", 2)
     files = tiny.model_files()
     assert files == tiny.model_files()
@@ -188,7 +188,7 @@ def test_a_notebook_runs_on_a_mesh_extends_the_run_and_follows_it(short, tmp_pat
     assert rows == json_lines(capsys, "report", f"--run_dir={tmp_path / 'run'}")
 
 
-def test_ablations_a_lag_and_the_users_own_tasks(short, tmp_path, capsys):
+def test_ablations_a_lag_and_the_users_own_tasks(short, tmp_path, capsys, laptop):
     rows = [json.loads(line) for line in dump_tasks(arithmetic_tasks()[0][:40]).splitlines()]
     rows[0]["solution"] = rows[0]["files"]
     (tmp_path / "tasks.jsonl").write_text("\ufeff" + "".join(json.dumps(row) + "\r\n\r\n" for row in rows))

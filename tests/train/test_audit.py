@@ -72,7 +72,10 @@ def test_an_altered_reward_is_a_mismatch(run):
     found = replay(run)
     assert (found.matches, found.problems) == (
         False,
-        ["3 steps give other weights than were published, first 2"],
+        [
+            "3 steps give other weights than were published, first 2",
+            "the rewards of step 2 do not follow from its scores and the budgets",
+        ],
     )
 
 
