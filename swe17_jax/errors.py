@@ -22,6 +22,10 @@ class SandboxError(Error):
     """The sandbox itself broke. This says nothing about the code inside it, so it is never a score."""
 
 
+class BrokenTask(SandboxError):
+    """No submission could be graded, on any machine: the task's own patch or solution is at fault."""
+
+
 def require(condition: object, message: str) -> None:
     if not condition:
         raise InputError(message)

@@ -8,6 +8,9 @@ from typing import Any
 import numpy as np
 
 SUCCESS = 1.0  # the least score that counts as one
+CHEAT = "cheat:"  # how the reason of an attempt to cheat begins
+
+Changes = Mapping[str, str | None]  # path to new text, or to None if it is no longer a regular file
 
 
 @dataclasses.dataclass(frozen=True)
@@ -21,13 +24,43 @@ class Case:
 
 
 @dataclasses.dataclass(frozen=True)
+class Repo:
+    """What the tasks of one repository share, in memory and in their file."""
+
+    name: str
+    files: Mapping[str, str]
+    tests: Mapping[str, str]
+    expected: tuple[str, ...]
+
+
+@dataclasses.dataclass(frozen=True)
 class Task:
+    """docs/tasks.md describes the fields. The agent is shown `prompt` and the workspace, and nothing else."""
+
     id: str
     prompt: str
     files: Mapping[str, str]  # path to text: what the agent starts with
-    solution: Mapping[str, str]  # laid over `files`; never shown
-    cases: tuple[Case, ...]  # never shown
+    solution: Mapping[str, str]  # laid over `files`
+    cases: tuple[Case, ...] = ()
     family: str = ""  # tasks of one family are variants of one problem, so their results are correlated
+    tests: Mapping[str, str] = dataclasses.field(default_factory=dict)  # laid over the submission
+    command: str = ""  # run in place of pytest
+    report: str = ""  # the format of the command's results; with none, its exit status decides
+    report_file: str = ""  # a pattern for the files that hold them; with none, its output does
+    expected: tuple[str, ...] = ()  # the tests that must pass; with none, those that the solution passes
+    image: str = ""
+    workdir: str = ""  # the image's folder that is the workspace
+    files_patch: str = ""  # unified diffs, for files that only the image has
+    solution_patch: str = ""
+    tests_patch: str = ""
+    solution_command: str = ""  # a script that makes the solution
+    timeout_s: float = 0.0  # these two raise the sandbox's limits
+    memory_mb: int = 0
+    repo: Repo | None = None  # `files`, `tests` and `expected` already include its own
+
+    @property
+    def has_solution(self) -> bool:
+        return bool(self.solution or self.solution_patch or self.solution_command)
 
 
 @dataclasses.dataclass(frozen=True)

@@ -3,8 +3,8 @@
 from typing import ClassVar
 
 from swe17_jax.agent.tools import ToolError
-from swe17_jax.agent.workspace import Workspace
 from swe17_jax.records import Grade, Task
+from swe17_jax.sandbox.workspace import Workspace
 
 _LISTED_FILES = 20
 _MAX_COMMAND_BYTES = 100_000  # Linux takes no argument over 128 KiB

@@ -19,7 +19,7 @@ class Agent:
     config: AgentConfig  # as `limits.fit` leaves it
     chat: Chat
     sampler: Sampler
-    open_sandbox: Callable[[], Sandbox]
+    open_sandbox: Callable[[Task], Sandbox]
     verify: Grader
 
     @functools.cached_property

@@ -9,11 +9,11 @@ from typing import TypeVar
 
 from swe17_jax.agent.environment import Environment
 from swe17_jax.agent.tools import Call, Tool, ToolError
-from swe17_jax.agent.workspace import Workspace
 from swe17_jax.errors import InputError, SandboxError
 from swe17_jax.progress import say_once
 from swe17_jax.protocols import Sandbox
 from swe17_jax.records import Grade, Task
+from swe17_jax.sandbox.workspace import Workspace
 
 T = TypeVar("T")
 Grader = Callable[[Task, Mapping[str, str | None]], Awaitable[Grade]]
@@ -27,10 +27,10 @@ class Session:
         kind: type[Environment],
         tools: Mapping[str, Tool],
         task: Task,
-        open_sandbox: Callable[[], Sandbox],
+        open_sandbox: Callable[[Task], Sandbox],
     ) -> None:
         self._kind, self._tools, self._task = kind, tools, task
-        self._workspace = Workspace(task.files, open_sandbox)
+        self._workspace = Workspace(task, open_sandbox)
         self._thread = concurrent.futures.ThreadPoolExecutor(1, "tools")
         self._made: Environment | None = None
         self._closed = False

@@ -14,6 +14,7 @@ COMMANDS = {
     "rollout": "One rollout host. Waits for the run, and leaves when it is done.",
     "sft": "Fine-tune on demonstrations, as a warm start.",
     "eval": "Measure pass@k, with a confidence interval.",
+    "tasks": "Build a task set: import, synth, check, harden, calibrate and grade.",
     "export": "Write a run's weights as a Hugging Face folder.",
     "status": "Say where a run stands.",
     "report": "Print a run's metrics.",
@@ -54,6 +55,6 @@ def main() -> NoReturn:
     try:
         sys.exit(dispatch(sys.argv[1:]))
     except KeyboardInterrupt:
-        resumes = " The same command resumes the run." if sys.argv[1:2] in (["run"], ["train"]) else ""
+        resumes = " The same command resumes." * (sys.argv[1:2] in (["run"], ["train"], ["tasks"], ["eval"]))
         print(f"\nswe17: interrupted.{resumes}", file=sys.stderr, flush=True)
         os._exit(130)  # after a second interrupt, threads are still at work; every write is atomic

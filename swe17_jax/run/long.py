@@ -9,12 +9,12 @@ from swe17_jax.agent.chat import ASK_FOR_SUMMARY, BEFORE_SUMMARY, Chat
 from swe17_jax.agent.config import AgentConfig
 from swe17_jax.agent.formats import fenced_manual
 from swe17_jax.agent.tools import tools_of
-from swe17_jax.agent.workspace import Workspace
 from swe17_jax.model.transformer import Params
 from swe17_jax.progress import say
 from swe17_jax.run import small_model
 from swe17_jax.run.config import DeviceConfig, preset
 from swe17_jax.run.scripted import demonstrate
+from swe17_jax.sandbox.workspace import Workspace
 from swe17_jax.tasks.logs import ANSWER, answer_file, log_tasks
 from swe17_jax.tokenizer import Tokenizer
 

@@ -1,6 +1,7 @@
 """Sandboxes on this machine: a temporary folder, and commands that run in it with or without bubblewrap."""
 
 import contextlib
+import dataclasses
 import os
 import shutil
 import subprocess
@@ -9,7 +10,8 @@ from collections.abc import Sequence
 
 from swe17_jax.errors import SandboxError, require
 from swe17_jax.protocols import Outcome, Sandbox
-from swe17_jax.sandbox import bubblewrap, process, workspace
+from swe17_jax.records import Task
+from swe17_jax.sandbox import bubblewrap, folder, process
 from swe17_jax.sandbox.config import SandboxConfig
 
 _MIN_FREE_BYTES = 1 << 20
@@ -64,13 +66,13 @@ class LocalSandbox:
         return outcome
 
     def read(self, path: str) -> str:
-        return workspace.read(self._workspace, path)
+        return folder.read(self._workspace, path)
 
     def write(self, path: str, text: str) -> None:
-        workspace.write(self._workspace, path, text)
+        folder.write(self._workspace, path, text)
 
     def files(self) -> list[str]:
-        return workspace.files(self._workspace)
+        return folder.files(self._workspace)
 
     def close(self) -> None:
         with contextlib.suppress(RecursionError):
@@ -80,8 +82,14 @@ class LocalSandbox:
             subprocess.run(["/bin/sh", "-c", script, self._root], stderr=subprocess.DEVNULL)
 
 
-def open_sandbox(config: SandboxConfig) -> Sandbox:
-    """A fresh, empty workspace, which the caller closes."""
+def open_sandbox(config: SandboxConfig, task: Task | None = None) -> Sandbox:
+    """A fresh workspace with the task's limits, which the caller closes. It has none of `task.files` yet."""
+    if task:
+        config = dataclasses.replace(
+            config,
+            timeout_s=max(config.timeout_s, task.timeout_s),
+            memory_mb=max(config.memory_mb, task.memory_mb),
+        )
     return LocalSandbox(config)
 
 

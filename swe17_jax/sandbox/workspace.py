@@ -1,110 +1,125 @@
-"""A folder whose contents untrusted code controls, so that no link in it may be followed."""
+"""A task's files in a sandbox, and what has been done to them."""
 
-import contextlib
-import errno
-import os
-import stat
-from collections.abc import Iterator, Mapping
-from typing import IO
+from collections.abc import Callable, Iterator, Mapping, Sequence
 
-from swe17_jax.errors import InputError, SandboxError, require
-from swe17_jax.sandbox.config import MAX_FILE_MB, MAX_FILES
+import xxhash
 
-# What the path or the workspace's contents can cause. Any other error, such as a full disk, is the host's.
-_REFUSALS = {
-    errno.ENOENT: "does not exist",
-    errno.ELOOP: "is, or lies under, a symbolic link",
-    errno.ENOTDIR: "lies under a file or a symbolic link",
-    errno.EISDIR: "is a folder",
-    errno.ENXIO: "is not a regular file",
-    errno.EOPNOTSUPP: "is not a regular file",
-    errno.EACCES: "does not permit this",
-}
+from swe17_jax.errors import BrokenTask, InputError, SandboxError, require
+from swe17_jax.protocols import Outcome, Sandbox
+from swe17_jax.records import Changes, Task
+from swe17_jax.sandbox.folder import LinkError, check_files
+
+MAX_CHANGED_MB = 64
+NOT_FOUND = 127  # a shell's status for a program that is not there
+_LITTER = frozenset((".git", "__pycache__", ".pytest_cache"))
 
 
-def check_files(files: Mapping[str, str]) -> None:
-    """Raises InputError unless these files can all be written to one workspace."""
-    for path, text in files.items():
-        parts = _split(path)
-        _encode(path, text)
-        for end in range(1, len(parts)):
-            folder = "/".join(parts[:end])
-            require(folder not in files, f"path {folder!r} is both a file and a folder")
+class Workspace:
+    """The sandbox is opened when it is first needed: an episode that only writes files needs none."""
+
+    def __init__(self, task: Task, open_sandbox: Callable[[Task], Sandbox]) -> None:
+        self._task, self._open_sandbox = task, open_sandbox
+        self._written: dict[str, str] = {}
+        self._sandbox: Sandbox | None = None
+        self._start: dict[str, bytes] = {}  # the hash of each file, before any was changed
+        self.commands: list[str] = []
+        self.linked = False  # `changes` found a link in place of one of the task's files
+
+    def run(self, argv: Sequence[str], *, stdin: str = "") -> Outcome:
+        self.commands.append(" ".join(argv))
+        return self._opened().run(argv, stdin=stdin)
+
+    def read(self, path: str) -> str:
+        return self._opened().read(path)
+
+    def write(self, path: str, text: str) -> None:
+        if self._sandbox or path not in self._task.files or self._task.files_patch:
+            self._opened().write(path, text)
+        else:
+            check_files({path: text})
+            self._written[path] = text
+
+    def patch(self, diff: str) -> None:
+        apply_patch(self._opened(), diff)
+
+    def changes(self) -> Changes:
+        if self._sandbox is None:
+            return self._written
+        changes: dict[str, str | None] = dict.fromkeys(self._start)
+        size = 0
+        for path, text in self._texts(self._sandbox):
+            if _hash(text) == self._start.get(path):
+                del changes[path]
+            else:
+                changes[path] = text
+                size += len(text)
+                require(size <= MAX_CHANGED_MB << 20, f"the changed files pass {MAX_CHANGED_MB} MB")
+        self.linked = any(text is None and _is_link(self._sandbox, path) for path, text in changes.items())
+        return changes
+
+    def close(self) -> None:
+        if self._sandbox:
+            self._sandbox.close()
+
+    def _opened(self) -> Sandbox:
+        if self._sandbox is None:
+            task = self._task
+            sandbox = self._sandbox = self._open_sandbox(task)
+            set_up(sandbox, task)
+            texts = self._texts(sandbox) if task.image or task.files_patch else task.files.items()
+            self._start = {path: _hash(text) for path, text in texts}
+            write_files(sandbox, self._written)
+        return self._sandbox
+
+    def _texts(self, sandbox: Sandbox) -> Iterator[tuple[str, str]]:
+        for path in sandbox.files():
+            given = path in self._task.files
+            try:
+                if given or _LITTER.isdisjoint(path.split("/")):
+                    text = sandbox.read(path)
+                    if given or "\0" not in text:
+                        yield path, text
+            except InputError:  # unreadable, or with a name that no task could have
+                continue
 
 
-def read(root: str, path: str) -> str:
-    with _open(root, path, "rb") as file:
-        data = file.read((MAX_FILE_MB << 20) + 1)
-    require(len(data) <= MAX_FILE_MB << 20, f"{path!r} is over the limit of {MAX_FILE_MB} MB")
-    return data.decode(errors="replace")
-
-
-def write(root: str, path: str, text: str) -> None:
-    data = _encode(path, text)
-    with _open(root, path, "wb") as file:
-        file.write(data)
-
-
-def files(root: str) -> list[str]:
-    if not os.path.isdir(root):
-        raise SandboxError(f"the workspace {root} is gone")
-    found, folders, count = [], [""], 0
-    while folders:
-        folder = folders.pop()
-        # One that is locked, or too deep to name, holds nothing that could be read.
-        with contextlib.suppress(OSError), os.scandir(f"{root}/{folder}") as entries:
-            for entry in entries:
-                count += 1
-                require(count <= MAX_FILES, f"the workspace holds more than {MAX_FILES:,} files and folders")
-                if entry.is_dir(follow_symlinks=False):
-                    folders.append(f"{folder}{entry.name}/")
-                elif entry.is_file(follow_symlinks=False):
-                    found.append(folder + entry.name)
-    return sorted(found)
-
-
-def _split(path: str) -> list[str]:
-    parts, name = path.split("/"), f"path {path[:80]!r}"
-    require(not path.startswith("/") and ".." not in parts, f"{name} leaves the workspace")
-    # One spelling for each file, or a change to ./a.py would not replace a.py.
-    plain = path.isprintable() and "\\" not in path and "" not in parts and "." not in parts
-    require(plain, f"{name} is not a plain relative path such as 'pkg/a.py'")
-    require(len(path) <= 1024 and all(len(part.encode()) <= 255 for part in parts), f"{name} is too long")
-    return parts
-
-
-def _encode(path: str, text: str) -> bytes:
+def set_up(sandbox: Sandbox, task: Task) -> None:
+    """Makes a fresh sandbox what the agent starts with."""
     try:
-        data = text.encode()
-    except UnicodeEncodeError:
-        raise InputError(f"{path!r} holds a lone surrogate") from None
-    require(len(data) <= MAX_FILE_MB << 20, f"{path!r} is over the limit of {MAX_FILE_MB} MB")
-    return data
+        write_files(sandbox, task.files)
+    except InputError as error:  # the image has a folder or a link there
+        raise BrokenTask(f"its files cannot be written: {error}") from None
+    if task.files_patch:
+        apply_patch(sandbox, task.files_patch)
 
 
-@contextlib.contextmanager
-def _open(root: str, path: str, mode: str) -> Iterator[IO[bytes]]:
-    *folders, name = _split(path)
+def write_files(sandbox: Sandbox, changes: Mapping[str, str | None]) -> None:
+    if gone := [path for path, text in changes.items() if text is None]:
+        sandbox.run(["xargs", "-0", "rm", "-rf", "--"], stdin="\0".join(gone))
+    for path, text in changes.items():
+        if text is not None:
+            sandbox.write(path, text)
 
-    def opener(name: str, flags: int, parent: int | None) -> int:
-        # O_NONBLOCK: opening a FIFO would otherwise wait for ever.
-        return os.open(name, flags | os.O_NOFOLLOW | os.O_NONBLOCK, 0o644, dir_fd=parent)
 
-    if not os.path.isdir(root):
-        raise SandboxError(f"the workspace {root} is gone")
+def apply_patch(sandbox: Sandbox, diff: str) -> list[str]:
+    """Applies all of a unified diff, or none of it. Returns the paths that it names."""
+    # With no repository to find, git takes the paths from the current folder.
+    argv = ["env", "GIT_DIR=/dev/null", "git", "apply", "--whitespace=nowarn", "--numstat", "-z", "--apply"]
+    outcome = sandbox.run(argv, stdin=diff if diff.endswith("\n") else diff + "\n")
+    if outcome.exit_code == NOT_FOUND or outcome.timed_out:
+        raise SandboxError("a task's patch needs git, which is missing from the sandbox or timed out")
+    if outcome.exit_code:
+        raise BrokenTask(f"its patch does not apply: {outcome.stderr.strip()[-300:]}")
+    return [line.split("\t", 2)[-1] for line in outcome.stdout.split("\0") if line]
+
+
+def _hash(text: str) -> bytes:
+    return xxhash.xxh3_128_digest(text.encode())
+
+
+def _is_link(sandbox: Sandbox, path: str) -> bool:
     try:
-        with contextlib.ExitStack() as stack:
-            parent = None
-            for folder in [root, *folders]:
-                if mode == "wb":
-                    with contextlib.suppress(FileExistsError):
-                        os.mkdir(folder, dir_fd=parent)
-                parent = opener(folder, os.O_RDONLY | os.O_DIRECTORY, parent)
-                stack.callback(os.close, parent)
-            with open(name, mode, opener=lambda name, flags: opener(name, flags, parent)) as file:
-                require(stat.S_ISREG(os.fstat(file.fileno()).st_mode), f"{path!r} is not a regular file")
-                yield file
-    except OSError as error:
-        if error.errno in _REFUSALS:
-            raise InputError(f"{path!r} {_REFUSALS[error.errno]}") from None
-        raise SandboxError(f"cannot use {path!r} in the workspace {root}: {error.strerror}") from error
+        sandbox.read(path)
+    except InputError as error:
+        return isinstance(error, LinkError)
+    return False

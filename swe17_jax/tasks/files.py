@@ -1,21 +1,29 @@
 """The task file format: JSON Lines, one task a line. docs/tasks.md describes the fields."""
 
-import ast
+import collections
+import contextlib
 import io
 import json
 import os
-from collections.abc import Iterable, Sequence
+import shlex
+from collections.abc import Iterable, Iterator, Mapping, Sequence
 from typing import Any
 
 import xxhash
 
 from swe17_jax.errors import InputError, require
 from swe17_jax.jsonl import parse_jsonl, read_jsonl
-from swe17_jax.records import Case, Task
+from swe17_jax.records import Repo, Task
 from swe17_jax.sandbox import check_files
+from swe17_jax.tasks.reports import FORMATS
+from swe17_jax.tasks.values import dump_case, parse_cases, text_of
 
-MAX_DEPTH = 50
-_CASE_FIELDS = ("function", "args", "args_literal", "expect", "expect_literal")
+_TEXTS = (
+    *("report", "report_file", "image", "workdir"),
+    *("files_patch", "solution_patch", "tests_patch", "solution_command"),
+)
+_LIMITS = {"timeout_s": (float, 86_400), "memory_mb": (int, 1 << 24)}
+_MAX_COMMAND_BYTES = 100_000  # Linux takes no argument over 128 KiB
 
 
 def load_tasks(path: str | os.PathLike[str]) -> list[Task]:
@@ -29,18 +37,44 @@ def parse_tasks(data: bytes, source: str) -> list[Task]:
 
 def dump_tasks(tasks: Iterable[Task]) -> bytes:
     """A task file whose bytes depend only on the tasks, so that its hash identifies them."""
-    rows = (
-        {
-            "id": task.id,
-            "family": task.family,
-            "prompt": task.prompt,
-            "files": dict(sorted(task.files.items())),
-            "solution": dict(sorted(task.solution.items())),
-            "cases": [_dump_case(case) for case in task.cases],
-        }
-        for task in tasks
-    )
-    return "".join(json.dumps(row) + "\n" for row in rows).encode()
+    lines, written = [], set()
+    for task in tasks:
+        row = dump_task(task)
+        if (repo := task.repo) and repo.name not in written:
+            written.add(repo.name)
+            row["repo"] = {"name": repo.name, **_dump_repo(repo.files, repo.tests, repo.expected)}
+        lines.append(json.dumps(row) + "\n")
+    return "".join(lines).encode()
+
+
+def dump_task(task: Task) -> dict[str, Any]:
+    """The inverse of `parse_task`. It names the task's repository, and leaves out what that holds."""
+    repo = task.repo or Repo("", {}, {}, ())
+
+    def own(files: Mapping[str, str], shared: Mapping[str, str]) -> dict[str, str]:
+        return {path: text for path, text in sorted(files.items()) if shared.get(path) != text}
+
+    optional = {
+        "cases": [dump_case(case) for case in task.cases],
+        "tests": own(task.tests, repo.tests),
+        "expected": list(task.expected) if task.expected != repo.expected else [],
+        **{name: getattr(task, name) for name in ("command", *_TEXTS, *_LIMITS)},
+        "repo": repo.name,
+    }
+    return {
+        "id": task.id,
+        "family": task.family,
+        "prompt": task.prompt,
+        "files": own(task.files, repo.files),
+        "solution": own(task.solution, {}),
+        **{name: value for name, value in optional.items() if value},
+    }
+
+
+def make_repo(name: str, files: Mapping[str, str], tests: Mapping[str, str], expected: Sequence[str]) -> Repo:
+    """Named by its contents too, so that task files can be joined."""
+    digest = xxhash.xxh3_64_hexdigest(json.dumps(_dump_repo(files, tests, expected)).encode())
+    return Repo(f"{name}@{digest}", files, tests, tuple(expected))
 
 
 def hold_out(tasks: Sequence[Task], fraction: float = 0.2) -> tuple[list[Task], list[Task]]:
@@ -57,150 +91,148 @@ def hold_out(tasks: Sequence[Task], fraction: float = 0.2) -> tuple[list[Task], 
     return [task for task, h in pairs if h >= cut], [task for task, h in pairs if h < cut]
 
 
-def parse_task(row: dict[str, Any]) -> Task:
+def parse_task(row: dict[str, Any], repos: Mapping[str, Repo] | None = None) -> Task:
     """Checks one row. A null field counts as absent, as in rows exported from a table."""
     task_id = _name(row.get("id"), "id")
     try:
         require(task_id.strip(), "'id' is blank")
-        prompt = _text(row.get("prompt"), "prompt")
+        prompt = text_of(row.get("prompt"), "prompt")
         require(prompt.strip(), "'prompt' is blank")
-        for verifier in ("tests", "command"):
-            require(not row.get(verifier), f"the {verifier!r} verifier is not supported; use 'cases'")
-        require(row.get("files") is not None, "'files' is missing; give {} for an empty workspace")
-        files, solution = _files(row, "files"), _files(row, "solution")
-        check_files(files)
-        check_files(files | solution)
-        family = "" if row.get("family") is None else _name(row["family"], "family")
-        return Task(task_id, prompt, files, solution, _cases(row.get("cases")), family)
+        has_files = row.get("files") is not None or row.get("image") or row.get("repo")
+        require(has_files, "'files' is missing; give {} for an empty workspace")
+        files, solution, tests = (_files(row, field) for field in ("files", "solution", "tests"))
+        for others in ({}, solution, tests):
+            check_files(files | others)
+        repo = _find_repo(row.get("repo"), repos or {})
+        task = Task(
+            task_id,
+            prompt,
+            collections.ChainMap(files, repo.files) if repo else files,  # type: ignore[arg-type]
+            solution,
+            () if row.get("cases") is None else parse_cases(_list(row, "cases")),
+            "" if row.get("family") is None else _name(row["family"], "family"),
+            collections.ChainMap(tests, repo.tests) if repo else tests,  # type: ignore[arg-type]
+            _command(row),
+            expected=_expected(row) or (repo.expected if repo else ()),
+            repo=repo,
+            **{name: text_of(row[name], name) for name in _TEXTS if row.get(name) is not None},
+            **{name: _limit(row[name], name) for name in _LIMITS if row.get(name) is not None},
+        )
+        _check_verifier(task, row)
+        return task
     except InputError as error:
         raise InputError(f"task {task_id[:80]!r}: {error}") from None
 
 
+def _check_verifier(task: Task, row: dict[str, Any]) -> None:
+    if not (task.cases or task.tests or task.command):
+        empty = [field for field in ("cases", "tests", "command") if row.get(field) is not None]
+        require(not empty, f"{''.join(empty[:1])!r} is empty, so any answer would pass")
+        raise InputError("it has no verifier: give 'cases', 'tests' or 'command'")
+    require(
+        not (task.cases and (task.tests or task.command)),
+        "it has two verifiers: give 'cases', or else 'tests' or 'command'",
+    )
+    require(task.report in ("", *FORMATS), f"'report' is {task.report[:80]!r}, not one of {tuple(FORMATS)}")
+    for field, needed in (
+        *((field, "command") for field in ("image", "report", "tests_patch")),
+        ("report_file", "report"),
+        ("workdir", "image"),
+        ("expected", "report" if task.command else "tests"),
+    ):
+        require(getattr(task, needed) or not getattr(task, field), f"{field!r} needs {needed!r}")
+    if task.report_file:
+        check_files({task.report_file: ""})
+
+
+@contextlib.contextmanager
+def _at(source: str, number: int) -> Iterator[None]:
+    try:
+        yield
+    except InputError as error:
+        raise InputError(f"{source}, line {number}: {error}") from None
+
+
 def _parse_rows(rows: Iterable[tuple[int, dict[str, Any]]], source: str) -> list[Task]:
-    tasks: list[Task] = []
-    lines: dict[str, int] = {}
+    tasks: dict[int, Task] = {}
+    repos: dict[str, Repo] = {}
+    waiting = []  # in a shuffled file, a repository may come after its tasks
     for number, row in rows:
-        try:
-            task = parse_task(row)
+        with _at(source, number):
+            if isinstance(row.get("repo"), dict):
+                repo = _parse_repo(row["repo"])
+                require(repos.setdefault(repo.name, repo) == repo, f"two repos are named {repo.name[:80]!r}")
+                row["repo"] = repo.name
+            if row.get("repo"):
+                waiting.append((number, row))
+            else:
+                tasks[number] = parse_task(row)
+    for number, row in waiting:
+        with _at(source, number):
+            tasks[number] = parse_task(row, repos)
+    lines: dict[str, int] = {}
+    for number, task in sorted(tasks.items()):
+        with _at(source, number):
             first = lines.setdefault(task.id, number)
             require(first == number, f"duplicate id {task.id[:80]!r}, first used on line {first}")
-        except InputError as error:
-            raise InputError(f"{source}, line {number}: {error}") from None
-        tasks.append(task)
-    return tasks
+    return [tasks[number] for number in lines.values()]
 
 
-def _text(value: Any, field: str) -> str:
-    require(value is not None, f"{field!r} is missing")
-    require(isinstance(value, str), f"{field!r} must be text, not {type(value).__name__}")
-    _check_plain(value, field)
-    return value
+def _dump_repo(files: Mapping[str, str], tests: Mapping[str, str], expected: Sequence[str]) -> dict[str, Any]:
+    return {"files": dict(sorted(files.items())), "tests": dict(sorted(tests.items())), "expected": expected}
+
+
+def _parse_repo(row: dict[str, Any]) -> Repo:
+    files, tests = _files(row, "files"), _files(row, "tests")
+    check_files(files | tests)
+    return Repo(text_of(row.get("name"), "repo/name"), files, tests, _expected(row))
+
+
+def _find_repo(name: Any, repos: Mapping[str, Repo]) -> Repo | None:
+    if not name:
+        return None
+    require(
+        text_of(name, "repo") in repos,
+        f"no row holds the repo {name[:80]!r}; keep the first row of its tasks, which does",
+    )
+    return repos[name]
 
 
 def _name(value: Any, field: str) -> str:
-    return str(value) if type(value) is int else _text(value, field)
+    return str(value) if type(value) is int else text_of(value, field)
 
 
 def _files(row: dict[str, Any], field: str) -> dict[str, str]:
     files = {} if row.get(field) is None else row[field]
     require(isinstance(files, dict), f"{field!r} must map paths to text, not be {type(files).__name__}")
-    return dict(sorted((_text(p, field), _text(text, f"{field}/{p[:80]}")) for p, text in files.items()))
+    return dict(sorted((text_of(p, field), text_of(text, f"{field}/{p[:80]}")) for p, text in files.items()))
 
 
-def _cases(rows: Any) -> tuple[Case, ...]:
-    require(rows is not None, "it has no verifier: 'cases' is missing")
-    require(isinstance(rows, list), f"'cases' must be a list, not {type(rows).__name__}")
-    require(rows, "'cases' is empty, so any answer would pass")
-    cases = []
-    for number, row in enumerate(rows, 1):
-        try:
-            cases.append(_case(row))
-        except InputError as error:
-            raise InputError(f"case {number}: {error}") from None
-    return tuple(cases)
-
-
-def _case(row: Any) -> Case:
-    require(isinstance(row, dict), f"it must be an object, not {type(row).__name__}")
-    for field in row:  # ignoring a field such as "kwargs" would grade another call than the one meant
-        require(field in _CASE_FIELDS, f"unknown field {field[:80]!r}; there are: {', '.join(_CASE_FIELDS)}")
-    function = _text(row.get("function"), "function")
-    module, _, name = function.partition(":")
-    require(
-        all(part.isidentifier() for part in f"{module}.{name}".split(".")) and not module.endswith(".py"),
-        f"'function' is {function[:80]!r}, not 'module:name' such as 'calc:add'",
-    )
-    args, expect = _value(row, "args"), _value(row, "expect")
-    require(isinstance(args, list | tuple), f"'args' must be a list of arguments, not {type(args).__name__}")
-    return Case(function, tuple(args), expect, literal=row.get("expect_literal") is not None)
-
-
-def _value(row: dict[str, Any], field: str) -> Any:
-    """The value given as JSON in `field`, or as a Python literal in `field`_literal."""
-    other = f"{field}_literal"
-    if row.get(other) is None:
-        require(field in row, f"{field!r} or {other!r} is missing")
-        value = row[field]
-    else:
-        require(row.get(field) is None, f"give {field!r} or {other!r}, not both")
-        text = _text(row[other], other)
-        try:
-            value = ast.literal_eval(text.strip())
-        except (ValueError, TypeError, SyntaxError, OverflowError, MemoryError, RecursionError):
-            raise InputError(f"{other!r} is not a Python literal: {text[:80]!r}") from None
-    _check_plain(value, field)
+def _list(row: dict[str, Any], field: str) -> list[Any]:
+    """Tables often store a list as its JSON."""
+    value = [] if row.get(field) is None else row[field]
+    if isinstance(value, str):
+        with contextlib.suppress(ValueError, RecursionError):
+            value = json.loads(value)
+    require(isinstance(value, list), f"{field!r} must be a list, not {type(value).__name__}")
     return value
 
 
-def _check_plain(value: Any, field: str, depth: int = 0) -> None:
-    """Refuses what could not be stored and read back."""
-    if depth > MAX_DEPTH:
-        raise InputError(f"{field!r} is nested more than {MAX_DEPTH} deep")
-    if isinstance(value, dict | list | tuple | set):
-        for item in [*value, *value.values()] if isinstance(value, dict) else value:
-            _check_plain(item, field, depth + 1)
-    elif isinstance(value, str):
-        try:
-            value.encode()
-        except UnicodeEncodeError:
-            raise InputError(f"{field!r} holds a lone surrogate") from None
-    elif isinstance(value, int):
-        require(value.bit_length() <= 14_000, f"{field!r} holds an integer of over 14,000 bits")
-    elif not (value is None or isinstance(value, float | complex | bytes)):
-        raise InputError(f"{field!r} holds {type(value).__name__}, which is not a plain value")
+def _expected(row: dict[str, Any]) -> tuple[str, ...]:
+    return tuple(text_of(test, "expected") for test in _list(row, "expected"))
 
 
-def _dump_case(case: Case) -> dict[str, Any]:
-    args = list(case.args)
-    return {
-        "function": case.function,
-        **({"args": args} if _is_json(args) else {"args_literal": _literal(args)}),
-        **(
-            {"expect": case.expect}
-            if _is_json(case.expect) and not case.literal
-            else {"expect_literal": _literal(case.expect)}
-        ),
-    }
+def _command(row: dict[str, Any]) -> str:
+    given = "" if row.get("command") is None else row["command"]
+    if isinstance(given, list):
+        given = shlex.join(text_of(word, "command") for word in given)
+    command = text_of(given, "command").strip()
+    require("\0" not in command, "'command' holds a NUL")
+    require(len(command.encode()) <= _MAX_COMMAND_BYTES, f"'command' is over {_MAX_COMMAND_BYTES:,} bytes")
+    return command
 
 
-def _is_json(value: Any) -> bool:
-    if isinstance(value, dict):
-        return all(isinstance(key, str) and _is_json(item) for key, item in value.items())
-    if isinstance(value, list):
-        return all(map(_is_json, value))
-    return value is None or isinstance(value, str | int | float)
-
-
-def _literal(value: Any) -> str:
-    """Like ascii(), but sets are sorted and infinities can be read back. A dict's order is part of it."""
-    if isinstance(value, dict):
-        return "{" + ", ".join(f"{_literal(key)}: {_literal(item)}" for key, item in value.items()) + "}"
-    if isinstance(value, set | frozenset):
-        return "{" + ", ".join(sorted(map(_literal, value))) + "}" if value else "set()"
-    if isinstance(value, list):
-        return "[" + ", ".join(map(_literal, value)) + "]"
-    if isinstance(value, tuple):
-        return "(" + ", ".join(map(_literal, value)) + (",)" if len(value) == 1 else ")")
-    if isinstance(value, complex):
-        value += 0  # a literal cannot keep the sign of a zero part
-    return repr(value).replace("inf", "1e999") if isinstance(value, float | complex) else ascii(value)
+def _limit(value: Any, field: str) -> Any:
+    kind, most = _LIMITS[field]
+    require(type(value) in (int, float) and 0 <= value <= most, f"{field!r} is not a number from 0 to {most}")
+    return kind(value)

@@ -1,108 +1,181 @@
-"""Grades a submission: its functions run in a sandbox, and their results are compared out here."""
+"""Grades a submission, in a fresh sandbox that gets only its source files."""
 
-import cmath
+import collections
 import contextlib
 import dataclasses
 import functools
-import inspect
-import marshal
-from collections.abc import Iterator, Mapping
-from typing import Any
+import threading
+from collections.abc import Callable, Iterator, Sequence
+from typing import Any, TypeVar
 
-from swe17_jax.errors import InputError, SandboxError
-from swe17_jax.records import Case, Grade, Task
+from swe17_jax.errors import BrokenTask, InputError, SandboxError
+from swe17_jax.protocols import Sandbox
+from swe17_jax.records import CHEAT, Changes, Grade, Task
 from swe17_jax.sandbox import SandboxConfig, check_files, open_sandbox
-from swe17_jax.tasks import runner
+from swe17_jax.sandbox.workspace import NOT_FOUND, Workspace, apply_patch, set_up, write_files
+from swe17_jax.tasks import calls, cheats, reports, suites, syntax
+from swe17_jax.tasks.examples import hard_coded
+from swe17_jax.tasks.suites import Trial
 
-REL_TOL = 1e-9
+T = TypeVar("T")
 
-
-def grade(task: Task, changes: Mapping[str, str | None], config: SandboxConfig) -> Grade:
-    """Reward 1 if all cases pass with `changes` laid over the task's files. None deletes one.
-
-    A broken sandbox raises.
-    """
-    files = {path: text for path, text in {**task.files, **changes}.items() if text is not None}
-    try:
-        check_files(files)
-    except InputError:
-        return Grade(0.0, "bad_files")
-    modules = [case.function.partition(":")[0].replace(".", "/") + ".py" for case in task.cases]
-    sources = sorted({*modules, *(path for path in changes if path.endswith(".py"))})
-    # Version 2 keeps no references, so one call cannot mutate the arguments of the next.
-    request = marshal.dumps(([(case.function, case.args) for case in task.cases], sources), 2)
-    # The runner's stdout holds only results. This fits any right ones, even with floats in place of ints.
-    output_kb = 64 + sum(len(runner.encode(case.expect)) for case in task.cases) // 32
-    with contextlib.closing(open_sandbox(dataclasses.replace(config, output_kb=output_kb))) as sandbox:
-        for path, text in files.items():
-            sandbox.write(path, text)
-        # -P and -S: nothing in the workspace or in site-packages runs before the runner does.
-        outcome = sandbox.run([sandbox.python, "-P", "-S", "-B", "-c", _runner()], stdin=request.hex())
-    if not outcome.stdout.startswith("ready\n"):
-        cause = "timed out" if outcome.timed_out else outcome.stderr[-300:] or f"status {outcome.exit_code}"
-        raise SandboxError(f"the grader did not start in the sandbox: {cause}")
-
-    lines = outcome.stdout.split("\n")[1:-1]
-    for case, line in zip(task.cases, lines, strict=False):
-        if line in ("exception", "syntax_error"):
-            return Grade(0.0, line)
-        if not _passes(case, line):
-            return Grade(0.0, "wrong_answer")
-    if outcome.timed_out:
-        return Grade(0.0, "timeout")
-    if outcome.exit_code != 0 or len(lines) != len(task.cases):
-        return Grade(0.0, "exited")
-    return Grade(1.0, "passed")
+_REMEMBERED = 256
+_verifiers: collections.OrderedDict[tuple[int, SandboxConfig], "Verifier"] = collections.OrderedDict()
+_lock = threading.Lock()
 
 
-@functools.cache
-def _runner() -> str:
-    return inspect.getsource(runner)
+def grade(task: Task, changes: Changes, config: SandboxConfig) -> Grade:
+    """Reward 1 if the task's verifier passes with `changes` laid over its files. A broken sandbox raises."""
+    with _lock:  # a verifier holds its task, so the id is not reused while it is here
+        key = id(task), config
+        verifier = _verifiers[key] = _verifiers.pop(key, None) or Verifier(task, config)
+        if len(_verifiers) > _REMEMBERED:
+            _verifiers.popitem(last=False)
+    return verifier.grade(changes)
 
 
-def _passes(case: Case, line: str) -> bool:
-    words = line[1:].split(" ")
-    # Equal values have equally many words, so the task, not the candidate, bounds the work done here.
-    # (A complex number and the real number that it equals differ by two.)
-    if not line.startswith("=") or len(words) > 3 * (runner.encode(case.expect).count(" ") + 1):
-        return False
-    try:
-        return _equal(_decode(iter(words)), case.expect, case.literal)
-    except (ValueError, TypeError, LookupError, OverflowError, RecursionError, StopIteration):
-        return False
+class Verifier:
+    """Remembers what it has learned from a task's solution. Any number of threads may call it."""
+
+    def __init__(self, task: Task, config: SandboxConfig) -> None:
+        self._task, self._config = task, config
+        self._known: dict[str, Any] = {}
+        self._learning = threading.RLock()
+
+    def grade(self, changes: Changes) -> Grade:
+        return self.judge(changes, self.run(changes))
+
+    def judge(self, changes: Changes, trial: Trial) -> Grade:
+        reason = trial.failure or self._read(changes, trial)
+        if not reason.startswith(CHEAT) and hard_coded(self._task, changes, passed=reason == "passed"):
+            reason = f"{CHEAT}hard_coded"
+        return Grade(float(reason == "passed"), reason)
+
+    def run(self, changes: Changes) -> Trial:
+        task = self._task
+        try:
+            _check(task, changes)
+        except InputError:
+            return Trial("bad_files")
+        solution = self.solution()
+        with self._sandbox() as sandbox:
+            before = _originals(sandbox, changes)
+            changes = {path: text for path, text in changes.items() if text != before.get(path)}
+            found = cheats.offences(task, before, changes)
+            if found:  # what the solution does too is part of the job
+                allowed = cheats.offences(task, _originals(sandbox, solution), solution)
+                if found := [offence for offence in found if offence not in allowed]:
+                    return Trial(CHEAT + found[0])
+            hidden = {*task.tests, *(apply_patch(sandbox, task.tests_patch) if task.tests_patch else ())}
+            source = {
+                path: text
+                for path, text in changes.items()
+                if path not in hidden and (path in solution or cheats.is_source(path))
+            }
+            stale = (
+                [path for path in sandbox.files() if suites.is_report(task, path)] if task.report_file else []
+            )
+            try:
+                write_files(sandbox, {**source, **task.tests, **dict.fromkeys(stale)})
+            except InputError:
+                return Trial("bad_files")
+            if task.cases:
+                reason = calls.call_cases(sandbox, task.cases, list(source))
+                return Trial(reason) if reason != "passed" else Trial(results={"cases": True})
+            if task.command:
+                return suites.run_command(sandbox, task)
+            probed = [p for p in source if not cheats.has_wildcard(before.get(p), solution.get(p))]
+            return suites.run_pytest(sandbox, task, probed)
+
+    def solution(self) -> Changes:
+        task = self._task
+        return (
+            self._once("solution", self._solve)
+            if task.solution_patch or task.solution_command
+            else task.solution
+        )
+
+    def reference(self) -> Trial:
+        """The solution's run. If a program is missing, the fault is this machine's."""
+
+        def run() -> Trial:
+            trial = self.run(self.solution())
+            if trial.exit_code == NOT_FOUND or (trial.failure == "timeout" and not self._task.cases):
+                cause = "needs a program that is missing" if trial.exit_code else "times out by itself"
+                raise SandboxError(f"task {self._task.id!r} {cause}: {trial.output}")
+            return trial
+
+        return self._once("reference", run)
+
+    def expected(self) -> Sequence[str]:
+        """Empty if there is no solution to ask: then every test that is reported must pass."""
+        task = self._task
+        if task.expected or not task.has_solution or task.cases or (task.command and not task.report):
+            return task.expected
+        trial = self.reference()
+        passed = [test for test, passed in trial.results.items() if passed]
+        if trial.failure or not passed:
+            raise BrokenTask(f"no test passes with the solution: {trial.failure or trial.output}")
+        return passed
+
+    def _read(self, changes: Changes, trial: Trial) -> str:
+        expected = self.expected() or list(trial.results)
+        if expected and not reports.unmet(expected, trial.results):
+            return "passed"
+        # No sign of life: that is the submission's doing only if the task runs here at all.
+        if not any(trial.results.values()) and (self._task.has_solution or trial.exit_code == NOT_FOUND):
+            reference = self.reference()
+            if self._task.has_solution and not any(reference.results.values()):
+                raise BrokenTask(f"no test passes with the solution: {reference.failure or reference.output}")
+        broken = any(p.endswith(".py") and text and not syntax.parse(text) for p, text in changes.items())
+        return "syntax_error" if broken else "failed_tests"
+
+    def _solve(self) -> Changes:
+        task = self._task
+        with contextlib.closing(Workspace(task, functools.partial(open_sandbox, self._config))) as workspace:
+            for path, text in task.solution.items():
+                workspace.write(path, text)
+            if task.solution_patch:
+                workspace.patch(task.solution_patch)
+            if task.solution_command:
+                # From a file: a script on stdin is eaten by the first command that reads it.
+                argv = ["bash", "-c", 'cat >"$TMPDIR/solve.sh" && bash "$TMPDIR/solve.sh"']
+                outcome = workspace.run(argv, stdin=task.solution_command)
+                if outcome.timed_out:
+                    raise BrokenTask("its solution_command times out")
+            try:
+                return workspace.changes()
+            except InputError as error:
+                raise BrokenTask(f"with its solution, {error}") from None
+
+    @contextlib.contextmanager
+    def _sandbox(self) -> Iterator[Sandbox]:
+        task = self._task
+        output_kb = calls.output_kb(task.cases) if task.cases else suites.OUTPUT_KB
+        config = dataclasses.replace(self._config, output_kb=output_kb)
+        with contextlib.closing(open_sandbox(config, task)) as sandbox:
+            set_up(sandbox, task)
+            yield sandbox
+
+    def _once(self, name: str, learn: Callable[[], T]) -> T:
+        with self._learning:
+            if name not in self._known:
+                self._known[name] = learn()
+            return self._known[name]
 
 
-def _decode(words: Iterator[str]) -> Any:
-    """The inverse of `runner.encode`. The text is untrusted, which rules out marshal and literal_eval."""
-    word = next(words)
-    letter, rest = word[0], word[1:]
-    match letter:
-        case "n":
-            return None
-        case "i":
-            return int(rest, 16)
-        case "f":
-            return float.fromhex(rest)
-        case "s":
-            return bytes.fromhex(rest).decode("utf-8", "surrogatepass")
-        case "b":
-            return bytes.fromhex(rest)
-    items = [_decode(words) for _ in range(int(rest))]
-    return (
-        complex(*items)
-        if letter == "c"
-        else {"l": list, "t": tuple, "e": frozenset, "d": dict}[letter](items)
-    )
+def _check(task: Task, changes: Changes) -> None:
+    check_files({path: "" for path, text in changes.items() if text is None})
+    check_files({path: text for path, text in changes.items() if text is not None})
+    for path, text in changes.items():
+        most = (syntax.MAX_SOURCE_MB << 20) + len(task.files.get(path, "")) + len(task.solution.get(path, ""))
+        if text and path.endswith(".py") and len(text) > most:
+            raise InputError(f"{path!r} is too long to screen")
 
 
-def _equal(got: Any, expect: Any, literal: bool) -> bool:
-    """Python's ==, except that an expected float is approximate, and that JSON cannot ask for a tuple."""
-    if isinstance(expect, float | complex) and isinstance(got, int | float | complex):
-        return cmath.isclose(got, expect, rel_tol=REL_TOL) or (cmath.isnan(got) and cmath.isnan(expect))
-    if isinstance(expect, list | tuple) and isinstance(got, list | tuple):
-        if len(got) != len(expect) or (literal and isinstance(got, list) != isinstance(expect, list)):
-            return False
-        return all(_equal(a, b, literal) for a, b in zip(got, expect, strict=True))
-    if isinstance(expect, dict) and isinstance(got, dict):
-        return got.keys() == expect.keys() and all(_equal(got[key], expect[key], literal) for key in expect)
-    return bool(got == expect)
+def _originals(sandbox: Sandbox, changes: Changes) -> dict[str, str]:
+    found = {}
+    for path in changes:
+        with contextlib.suppress(InputError):
+            found[path] = sandbox.read(path)
+    return found

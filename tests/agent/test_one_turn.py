@@ -52,7 +52,7 @@ def play(tokens, task=TASK, *, config=CONFIG, tokenizer=TOKENIZER, error=None):
         return Grade(1.0, "passed") if edits == task.solution else Grade(0.0, "wrong")
 
     chat = Chat(tokenizer, Environment, one_turn=True)
-    agent = Agent(config, chat, engine, lambda: open_sandbox(SandboxConfig()), grade)
+    agent = Agent(config, chat, engine, lambda task: open_sandbox(SandboxConfig()), grade)
     episode = asyncio.run(agent.play(task, seed=7))
     (request,) = engine.requests
     return episode, request, graded

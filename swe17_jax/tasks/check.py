@@ -1,0 +1,94 @@
+"""`tasks check`: keeps the tasks whose reward can be trusted."""
+
+import contextlib
+import dataclasses
+import functools
+from collections.abc import Iterator
+
+from swe17_jax.errors import InputError, require
+from swe17_jax.options import option
+from swe17_jax.records import Changes, Task
+from swe17_jax.sandbox import SandboxConfig, check_sandbox, open_sandbox
+from swe17_jax.sandbox.workspace import set_up
+from swe17_jax.tasks import stage
+from swe17_jax.tasks.files import load_tasks
+from swe17_jax.tasks.grading import Verifier
+from swe17_jax.tasks.stage import Verdict
+
+_TELLING_CHARACTERS = 40  # a fix that is shorter may well occur elsewhere by chance
+
+
+@dataclasses.dataclass(frozen=True)
+class CheckConfig:
+    tasks: str = option("", "The task file to read.")
+    out: str = option("", stage.OUT_HELP)
+    repeats: int = option(2, "Runs of the start and of the solution, which must all agree.")
+    sandbox: SandboxConfig = dataclasses.field(default_factory=SandboxConfig)
+
+
+def check(config: CheckConfig) -> None:
+    require(config.tasks, "--tasks is missing")
+    require(config.repeats >= 1, "--repeats must be at least 1")
+    stage.check_output(config.out, config.tasks)
+    tasks = load_tasks(config.tasks)
+    check_sandbox(config.sandbox)
+    journal = stage.open_journal(config.out, ("check", config.repeats, config.sandbox))
+    judge = functools.partial(check_task, sandbox=config.sandbox, repeats=config.repeats)
+    stage.conclude(stage.judge_all("Checking", tasks, judge, journal), config.out, journal)
+
+
+def check_task(task: Task, sandbox: SandboxConfig, repeats: int) -> Verdict:
+    reason = next(_faults(task, sandbox, repeats), "")
+    return Verdict(task.id, None if reason else task, reason)
+
+
+def _faults(task: Task, sandbox: SandboxConfig, repeats: int) -> Iterator[str]:
+    """The cheapest to find come first, and the caller takes only one."""
+    if not task.has_solution:
+        yield "no_solution: nothing shows that it can be solved"
+    verifier = Verifier(task, sandbox)
+    solution = verifier.solution()
+    yield from _leaks(task, solution, sandbox)
+    first = verifier.reference()
+    if (grade := verifier.judge(solution, first)).reward < 1:
+        yield f"solution_fails: {grade.reason} {first.output}"
+    for repeat in range(repeats):
+        if verifier.grade({}).reward:
+            yield "flaky: the start passes at times" if repeat else "start_passes: there is nothing to fix"
+        if repeat and not verifier.grade(solution).reward:
+            yield "flaky: the solution fails at times"
+
+
+def _leaks(task: Task, solution: Changes, config: SandboxConfig) -> Iterator[str]:
+    visible = dict(task.files)
+    if task.image or task.files_patch:
+        with contextlib.closing(open_sandbox(config, task)) as sandbox:
+            set_up(sandbox, task)
+            for path in sandbox.files():
+                with contextlib.suppress(InputError):
+                    visible[path] = sandbox.read(path)
+    for path in visible:
+        if ".git" in path.split("/") or path.endswith((".bundle", ".pack")):
+            yield f"history_visible: {path} is in the workspace"
+    for path, text in solution.items():
+        start, whole = _squeeze(visible.get(path, "")), _squeeze(text or "")
+        if not whole or whole in start:
+            continue
+        old = set(map(_squeeze, visible.get(path, "").splitlines()))
+        added = [line for line in map(_squeeze, (text or "").splitlines()) if line not in old]
+        prompt = _squeeze(task.prompt)
+        if whole in prompt or (
+            len("".join(added)) >= _TELLING_CHARACTERS and all(a in prompt for a in added)
+        ):
+            yield f"solution_visible: the prompt holds the new lines of {path}"
+        for other, content in visible.items():
+            # A copy, or a diff that adds the same lines.
+            is_diff = (
+                other.endswith((".diff", ".patch")) and added and all(a in _squeeze(content) for a in added)
+            )
+            if other != path and (is_diff or (len(content) >= len(whole) and whole in _squeeze(content))):
+                yield f"solution_visible: {other} holds the solution's {path}"
+
+
+def _squeeze(text: str) -> str:
+    return "".join(text.split())

@@ -1,0 +1,164 @@
+"""What the steps of the task pipeline share: parallel work, a journal to resume from, and a whole output."""
+
+import collections
+import concurrent.futures
+import dataclasses
+import gzip
+import json
+import os
+from collections.abc import Callable, Iterable, Mapping, Sequence
+from pathlib import Path
+from typing import Any
+
+import xxhash
+
+from swe17_jax.errors import BrokenTask, SandboxError, require
+from swe17_jax.progress import bar, say
+from swe17_jax.records import Task
+from swe17_jax.sandbox import usable_cores
+from swe17_jax.store.folder import FolderStore
+from swe17_jax.tasks.files import dump_task, dump_tasks, parse_task
+
+OUT_HELP = "The task file to write, gzipped if its name ends in .gz."
+
+
+@dataclasses.dataclass(frozen=True)
+class Verdict:
+    """What a step made of one task."""
+
+    id: str
+    task: Task | None = None  # None if it is dropped
+    reason: str = ""  # why it is dropped, as "a_word: the details"; or a remark on one that is kept
+    counts: Mapping[str, float] = dataclasses.field(default_factory=dict)  # to be summed over the tasks
+    error: bool = False  # this machine could not judge it, so the next run tries again
+
+
+class Journal:
+    """Finished work, a line at a time, under a hash of all that decided it."""
+
+    def __init__(self, path: str | os.PathLike[str], settings: object) -> None:
+        self._path, self._settings = Path(path).expanduser(), repr(settings)
+        self._entries: dict[str, Any] = {}
+        self._path.parent.mkdir(parents=True, exist_ok=True)
+        with open(self._path, "a+b") as file:
+            file.seek(0)
+            for line in file:
+                try:
+                    key, self._entries[key] = json.loads(line)
+                except (ValueError, TypeError):  # cut by a kill
+                    continue
+
+    def key(self, item: object) -> str:
+        described = dump_task(item) if isinstance(item, Task) else item
+        return xxhash.xxh3_128_hexdigest(json.dumps([self._settings, described]).encode())
+
+    def get(self, key: str) -> Any:
+        return self._entries.get(key)
+
+    def add(self, key: str, entry: object) -> None:
+        with open(self._path, "a") as file:
+            file.write(f"\n{json.dumps([key, entry])}")  # the break comes first, to end a line that was cut
+
+    def remove(self) -> None:
+        self._path.unlink(missing_ok=True)
+
+
+def check_output(out: str, *inputs: str) -> None:
+    """Refuses an output that could not be written, before the work that fills it."""
+    require(out, "--out is missing")
+    path = Path(out).expanduser().resolve()
+    require(not path.exists() or path.is_file(), f"--out={out} is there, and is not a file")
+    require(
+        all(path != Path(given).expanduser().resolve() for given in inputs),
+        f"--out={out} is also the input, which would lose what is dropped",
+    )
+
+
+def open_journal(out: str, settings: object) -> Journal:
+    return Journal(f"{out}.progress", settings)
+
+
+def write_whole(out: str, data: bytes) -> None:
+    """A reader sees the old file or the new one."""
+    path = Path(out).expanduser().resolve()
+    FolderStore(path.parent).put(
+        path.name, gzip.compress(data, mtime=0) if out.lower().endswith(".gz") else data
+    )
+
+
+def judge_all(
+    title: str, tasks: Sequence[Task], judge: Callable[[Task], Verdict], journal: Journal
+) -> list[Verdict]:
+    """A verdict for each task, in order. Those in the journal are not judged again."""
+
+    def attempt(task: Task) -> Verdict:
+        try:
+            return judge(task)
+        except BrokenTask as error:
+            return Verdict(task.id, reason=f"broken: {error}")
+        except SandboxError as error:
+            return Verdict(task.id, reason=f"error: {error}", error=True)
+
+    keys = [journal.key(task) for task in tasks]
+    verdicts = {i: _restore(tasks[i], entry) for i, key in enumerate(keys) if (entry := journal.get(key))}
+    if verdicts:
+        say(f"Resuming: {len(verdicts)} of {len(tasks)} are done")
+    pool = concurrent.futures.ThreadPoolExecutor(usable_cores())
+    try:
+        running = {pool.submit(attempt, task): i for i, task in enumerate(tasks) if i not in verdicts}
+        with bar(title, len(tasks), initial=len(verdicts), unit="task", leave=False) as progress:
+            for future in concurrent.futures.as_completed(running):
+                i = running[future]
+                verdict = verdicts[i] = future.result()
+                if not verdict.error:
+                    journal.add(keys[i], _entry(tasks[i], verdict))
+                progress.update()
+    finally:
+        pool.shutdown(wait=False, cancel_futures=True)
+    return [verdicts[i] for i in range(len(tasks))]
+
+
+def conclude(verdicts: Sequence[Verdict], out: str, journal: Journal | None = None) -> None:
+    """Writes the tasks that are kept, and prints what became of the rest. Errors are raised after both."""
+    kept = [verdict.task for verdict in verdicts if verdict.task]
+    errors = [verdict for verdict in verdicts if verdict.error]
+    if kept:
+        write_whole(out, dump_tasks(kept))
+    if journal and not errors:
+        journal.remove()
+    for verdict in verdicts:
+        if verdict.reason:
+            action = "kept" if verdict.task else "left out" if verdict.error else "dropped"
+            print(
+                action, " ".join(f"{verdict.id}: {verdict.reason}".split()).encode("unicode_escape").decode()
+            )
+    causes = collections.Counter(v.reason.partition(":")[0] for v in verdicts if not v.task)
+    listing = ", ".join(f"{count} {cause}" for cause, count in causes.most_common())
+    print(
+        f"Kept {len(kept)} of {len(verdicts)} tasks{f' in {out}' * bool(kept)}{f' ({listing})' * bool(causes)}"
+    )
+    if errors:
+        raise SandboxError(
+            f"{len(errors)} tasks could not be judged on this machine; the same command tries them again. "
+            f"The first was {errors[0].id!r}: {errors[0].reason.removeprefix('error: ')}"
+        )
+    require(kept, f"no task was kept, so {out} was not written")
+
+
+def totals(verdicts: Iterable[Verdict]) -> Mapping[str, float]:
+    summed: dict[str, float] = collections.defaultdict(int)
+    for verdict in verdicts:
+        for name, count in verdict.counts.items():
+            summed[name] += count
+    return summed
+
+
+def _entry(task: Task, verdict: Verdict) -> dict[str, Any]:
+    row = verdict.task is task or (verdict.task and dump_task(verdict.task))
+    return {"task": row, "reason": verdict.reason, "counts": verdict.counts}
+
+
+def _restore(task: Task, entry: dict[str, Any]) -> Verdict:
+    row, repos = entry["task"], {task.repo.name: task.repo} if task.repo else {}
+    kept = task if row is True else parse_task(row, repos) if row else None
+    return Verdict(task.id, kept, entry["reason"], entry["counts"])

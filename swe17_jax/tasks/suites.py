@@ -1,0 +1,99 @@
+"""The `tests` and `command` verifiers: a test suite runs in a sandbox, and reports on each test."""
+
+import dataclasses
+import fnmatch
+import functools
+import secrets
+from collections.abc import Mapping, Sequence
+from importlib import resources
+
+import msgspec
+
+from swe17_jax.errors import InputError, SandboxError
+from swe17_jax.protocols import Outcome, Sandbox
+from swe17_jax.records import CHEAT, Task
+from swe17_jax.tasks.reports import FORMATS
+
+OUTPUT_KB = 32 << 10  # a log that is cut loses results
+COMMAND = "command"  # the one test of a command that has no report
+
+
+@dataclasses.dataclass(frozen=True)
+class Trial:
+    """One run of a verifier."""
+
+    failure: str = ""  # a reason that holds whatever the results are
+    results: Mapping[str, bool] = dataclasses.field(default_factory=dict)  # test id to whether it passed
+    errors: Mapping[str, str] = dataclasses.field(default_factory=dict)  # under pytest, why each failed
+    output: str = ""  # its last lines
+    exit_code: int = 0
+
+
+class _Record(msgspec.Struct):
+    results: dict[str, bool]
+    errors: dict[str, str]
+    cheat: str
+    finished: bool
+
+
+def run_pytest(sandbox: Sandbox, task: Task, probed: Sequence[str]) -> Trial:
+    """`probed` lists the files whose classes must not equal everything."""
+    token = secrets.token_hex(16)
+    paths = [f"./{path}" for path in sorted(task.tests) if _is_collected(path, task.expected)]
+    request = msgspec.json.encode([token, paths, probed]).decode()
+    outcome = sandbox.run([sandbox.python, "-P", "-B", "-c", _runner()], stdin=request)
+    if not outcome.stdout.startswith("ready\n"):
+        cause = "timed out" if outcome.timed_out else outcome.stderr[-300:] or f"status {outcome.exit_code}"
+        raise SandboxError(f"pytest did not start in the sandbox: {cause}")
+    output = _tail(outcome.stderr)
+    if outcome.timed_out:
+        return Trial("timeout", output=output)
+    try:
+        record = msgspec.json.decode(outcome.stdout.removeprefix(f"ready\n{token}"), type=_Record)
+    except (msgspec.DecodeError, RecursionError):
+        record = None
+    if record is None or not outcome.stdout.startswith(f"ready\n{token}"):
+        return Trial("exited" if outcome.exit_code else f"{CHEAT}exit", output=output)
+    failure = CHEAT + record.cheat[:40] if record.cheat else "" if record.finished else "exited"
+    return Trial(failure, record.results, record.errors, output)
+
+
+def run_command(sandbox: Sandbox, task: Task) -> Trial:
+    outcome = sandbox.run(["bash", "-c", f"exec 2>&1; {task.command}"])
+    output = _tail(outcome.stdout + outcome.stderr)
+    if outcome.timed_out:
+        return Trial("timeout", output=output)
+    results = _read_report(sandbox, task, outcome) if task.report else {COMMAND: outcome.exit_code == 0}
+    return Trial("", results, output=output, exit_code=outcome.exit_code)
+
+
+def is_report(task: Task, path: str) -> bool:
+    return bool(task.report_file) and fnmatch.fnmatchcase(path, task.report_file)
+
+
+def _read_report(sandbox: Sandbox, task: Task, outcome: Outcome) -> dict[str, bool]:
+    if not task.report_file:
+        return FORMATS[task.report](outcome.stdout)
+    results: dict[str, bool] = {}
+    try:
+        for path in filter(functools.partial(is_report, task), sandbox.files()):
+            for test, passed in FORMATS[task.report](sandbox.read(path)).items():
+                results[test] = passed and results.get(test, True)
+    except InputError:
+        return {}
+    return results
+
+
+def _is_collected(path: str, expected: Sequence[str]) -> bool:
+    if expected:
+        return any(test.startswith(f"{path}::") for test in expected)
+    return path.endswith(".py") and path.rpartition("/")[2] not in ("conftest.py", "__init__.py")
+
+
+def _tail(text: str) -> str:
+    return text.strip()[-400:]
+
+
+@functools.cache
+def _runner() -> str:
+    return (resources.files("swe17_jax.tasks") / "pytest_runner.py").read_text(encoding="utf-8")

@@ -1,0 +1,18 @@
+"""Parses Python that is never run out here."""
+
+import ast
+import threading
+import warnings
+
+MAX_SOURCE_MB = 2
+# Neither the warnings' filters nor Python 3.11's parser may be used by two threads at once.
+_LOCK = threading.Lock()
+
+
+def parse(source: str) -> ast.Module | None:
+    """None if it does not parse. As bytes, so that a coding line means what it will to the interpreter."""
+    try:
+        with _LOCK, warnings.catch_warnings(action="ignore"):
+            return ast.parse(source.encode())
+    except (SyntaxError, ValueError, RecursionError, MemoryError):
+        return None
