@@ -4,24 +4,24 @@ import functools
 import os
 import shutil
 import sys
+from collections.abc import Mapping
 from pathlib import Path
 
 from swe17_jax.errors import SandboxError
+from swe17_jax.sandbox import interpreter
 
 WORKSPACE = "/workspace"
-# The interpreter behind any virtual environment.
-PYTHON = os.path.realpath(getattr(sys, "_base_executable", sys.executable))
-LINKS, PYTHON_NAMES = "/sandbox/bin", ("python", "python3")
+TOOLS = "/sandbox"
 
 # Not all of /usr: containers keep checkouts in /usr/src.
 _SYSTEM = (
     *("/usr/bin", "/usr/lib", "/usr/lib64", "/usr/local/lib", "/bin", "/lib", "/lib64"),
-    *("/etc/alternatives", "/etc/ld.so.cache"),
+    *("/usr/include", "/usr/libexec", "/usr/share", "/etc/alternatives", "/etc/ld.so.cache"),
 )
 
 
-def command(workspace: str, tmp: str) -> list[str]:
-    """The arguments to put before a command."""
+def command(workspace: str, tmp: str, tools: Mapping[str, str], toolchains: tuple[str, ...]) -> list[str]:
+    """The arguments to put before a command. `tools` maps names under TOOLS to paths on this machine."""
     bwrap = shutil.which("bwrap")
     if bwrap is None:
         raise SandboxError("bwrap is not installed (on Debian or Ubuntu: apt install bubblewrap)")
@@ -33,8 +33,8 @@ def command(workspace: str, tmp: str) -> list[str]:
         "--as-pid-1",
         *("--proc", "/proc", "--dev", "/dev", "--bind", tmp, "/dev/shm", "--bind", tmp, "/tmp"),
         *("--bind", workspace, WORKSPACE, "--chdir", WORKSPACE),
-        *_read_only_mounts(),
-        *(arg for name in PYTHON_NAMES for arg in ("--symlink", PYTHON, f"{LINKS}/{name}")),
+        *_read_only_mounts(toolchains),
+        *(arg for name, path in tools.items() for arg in ("--ro-bind", path, f"{TOOLS}/{name}")),
         # Files on a tmpfs are memory that no limit counts, and bwrap before 0.7 cannot size one.
         *("--remount-ro", "/dev", "--remount-ro", "/proc", "--remount-ro", "/"),
         "--",
@@ -42,12 +42,13 @@ def command(workspace: str, tmp: str) -> list[str]:
 
 
 @functools.cache
-def _read_only_mounts() -> tuple[str, ...]:
+def _read_only_mounts(toolchains: tuple[str, ...]) -> tuple[str, ...]:
     # Only the interpreter's libraries: its prefix may be a home folder, or hold other conda environments.
-    interpreter = [PYTHON, *(os.path.join(sys.base_prefix, lib) for lib in ("lib", sys.platlibdir))]
+    python = [interpreter.BASE, *(os.path.join(sys.base_prefix, lib) for lib in ("lib", sys.platlibdir))]
+    java = Path("/etc").glob("java*")  # a JDK's own folder links to its settings there
     args: list[str] = []
     mounted: list[Path] = []
-    for path in map(Path, [*_SYSTEM, *interpreter]):
+    for path in map(Path, [*toolchains, *_SYSTEM, *java, *python]):
         if not path.exists() or any(map(path.is_relative_to, mounted)):
             continue
         if path.is_symlink() and any(map(path.resolve().is_relative_to, mounted)):
@@ -65,4 +66,9 @@ def _read_only_mounts() -> tuple[str, ...]:
     for path in sorted(private):
         if any(map(path.is_relative_to, mounted)) and private.isdisjoint(path.parents):
             args += ["--tmpfs", str(path), "--remount-ro", str(path)]
+
+    # A command could swap the folders above a mount in /tmp for links, which the next bwrap would follow.
+    above = {f"/tmp/{path.parts[2]}" for path in mounted if path.parent.parent.is_relative_to("/tmp")}
+    for folder in sorted(above):
+        args = ["--tmpfs", folder, *args, "--remount-ro", folder]
     return tuple(args)

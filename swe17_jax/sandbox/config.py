@@ -20,8 +20,12 @@ class SandboxConfig:
         choices=KINDS,
     )
     timeout_s: float = option(5.0, "Wall-clock seconds for one command, or for all of a task's cases.")
-    memory_mb: int = option(1024, "Address space of each process in the sandbox, in MB.")
+    memory_mb: int = option(1024, "MB that each process in the sandbox may allocate.")
     output_kb: int = option(64, "KB kept of a command's stdout, and of its stderr: the head and the tail.")
+    packages: str = option("", "A folder made by `pip install --target`, from which the sandbox can import.")
+    toolchains: str = option(
+        "", "Folders, joined by ':', that the sandbox can read, with the bin/ of each on its PATH."
+    )
 
     def __post_init__(self) -> None:
         require(self.kind in KINDS, f"sandbox.kind is {self.kind!r}, not one of {KINDS}")

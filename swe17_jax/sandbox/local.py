@@ -7,40 +7,46 @@ import shutil
 import subprocess
 import tempfile
 from collections.abc import Sequence
+from pathlib import Path
 
 from swe17_jax.errors import SandboxError, require
 from swe17_jax.protocols import Outcome, Sandbox
 from swe17_jax.records import Task
-from swe17_jax.sandbox import bubblewrap, folder, process
+from swe17_jax.sandbox import bubblewrap, folder, interpreter, process
 from swe17_jax.sandbox.config import SandboxConfig
 
 _MIN_FREE_BYTES = 1 << 20
 
 
 class LocalSandbox:
-    python = bubblewrap.PYTHON
-
     def __init__(self, config: SandboxConfig) -> None:
         self._config = config
+        self._toolchains = _toolchains(config)
+        self._libraries = interpreter.libraries(config.packages and _existing(config.packages, "packages"))
         try:
             self._root = tempfile.mkdtemp(prefix="swe17-sandbox-")
             self._workspace, self._tmp = f"{self._root}/workspace", f"{self._root}/tmp"
+            self._tools = bubblewrap.TOOLS if config.kind == "bubblewrap" else self._root
             os.mkdir(self._workspace)
             os.mkdir(self._tmp)
+            interpreter.create(self._root, seen_at=self._tools)
             if config.kind != "bubblewrap":
-                os.mkdir(f"{self._root}/bin")
-                for name in bubblewrap.PYTHON_NAMES:
-                    os.symlink(self.python, f"{self._root}/bin/{name}")
+                os.mkdir(f"{self._root}/pytest")
+                for name, path in self._libraries.items():
+                    os.symlink(path, f"{self._root}/{name}")
         except OSError as error:
             raise SandboxError(f"cannot make a workspace: {error}") from error
+        self.python = f"{self._tools}/python/bin/python"
 
     def run(self, argv: Sequence[str], *, stdin: str = "") -> Outcome:
         require(argv and not any("\0" in arg for arg in argv), "a command is empty or holds a NUL")
         isolated = self._config.kind == "bubblewrap"
-        wrapper = bubblewrap.command(self._workspace, self._tmp) if isolated else []
+        tools = {"python": f"{self._root}/python", **self._libraries}
+        wrapper = bubblewrap.command(self._workspace, self._tmp, tools, self._toolchains) if isolated else []
         tmp = "/tmp" if isolated else self._tmp
+        prefixes = [*self._toolchains, f"{self._tools}/python", "/usr", ""]
         env = {
-            "PATH": f"{bubblewrap.LINKS if isolated else self._root + '/bin'}:/usr/bin:/bin",
+            "PATH": ":".join(f"{prefix}/bin" for prefix in prefixes),
             "HOME": tmp,
             "TMPDIR": tmp,
             "LANG": "C.UTF-8",
@@ -49,7 +55,11 @@ class LocalSandbox:
             # Bytecode is trusted for as long as its source has the same size and second.
             "PYTHONDONTWRITEBYTECODE": "1",
             "PYTHONUTF8": "1",
+            # The JVM sizes its first heap by the machine's memory, which on a large one passes the limit.
+            "JAVA_TOOL_OPTIONS": f"-XX:MaxRAM={self._config.memory_mb}m",
         }
+        if self._config.packages:  # for `python -S`
+            env["PYTHONPATH"] = f"{self._tools}/packages"
         try:
             os.chmod(self._workspace, 0o700)  # the last command may have locked us out
             outcome = process.run(
@@ -80,6 +90,25 @@ class LocalSandbox:
         if os.path.exists(self._root):  # folders without permissions, or too deep for rmtree
             script = 'chmod -R u+rwx "$0"; rm -rf "$0"'
             subprocess.run(["/bin/sh", "-c", script, self._root], stderr=subprocess.DEVNULL)
+
+
+def _existing(name: str, flag: str) -> str:
+    path = os.path.abspath(os.path.expanduser(name))
+    if not os.path.isdir(path):
+        raise SandboxError(f"--sandbox.{flag} names {name!r}, which is not a folder")
+    return path
+
+
+def _toolchains(config: SandboxConfig) -> tuple[str, ...]:
+    paths = tuple(_existing(name, "toolchains") for name in config.toolchains.split(":") if name)
+    for path in paths:
+        if not os.path.isdir(f"{path}/bin"):
+            raise SandboxError(f"--sandbox.toolchains names {path!r}, which has no bin/ in it")
+        real = Path(path).resolve()
+        taken = str(real) in ("/", "/tmp") or real.is_relative_to(bubblewrap.WORKSPACE)
+        if taken and config.kind == "bubblewrap":
+            raise SandboxError(f"--sandbox.toolchains names {path!r}, where the sandbox has its own folder")
+    return paths
 
 
 def open_sandbox(config: SandboxConfig, task: Task | None = None) -> Sandbox:

@@ -104,7 +104,8 @@ def _script(config: SandboxConfig) -> str:
     # The clock always runs out first. This ends a busy bare process whose parent was killed.
     cpu_s = math.ceil(config.timeout_s + 1) * (os.cpu_count() or 1)
     limits = ["-c 0", f"-t {cpu_s}", f"-f {MAX_FILE_MB * 2048}"]
-    if sys.platform != "darwin":  # macOS refuses to limit the address space
-        limits.append(f"-v {config.memory_mb << 10}")
+    if sys.platform != "darwin":  # macOS refuses to limit memory
+        # Not -v: V8, Go and the JVM reserve far more address space than they use.
+        limits.append(f"-d {config.memory_mb << 10}")
     # The shell stays as the parent: under bubblewrap it is process 1, which treats signals differently.
     return "".join(f"ulimit {limit} && " for limit in limits) + 'printf . && (exec "$@"); exit $?'

@@ -27,7 +27,7 @@ def test_no_network(sandbox):
         argv = [sandbox.python, "-S", "-c", code]
         assert "ConnectionRefusedError" in sandbox.run(argv).stderr
         with contextlib.closing(open_sandbox(SandboxConfig(kind="unisolated"))) as bare:
-            assert bare.run(argv).exit_code == 0
+            assert bare.run([bare.python, *argv[1:]]).exit_code == 0
 
 
 def test_host_files_and_packages_are_absent(sandbox, tmp_path):
@@ -91,6 +91,6 @@ def test_an_interpreter_in_a_home_folder_exposes_only_its_libraries(monkeypatch,
     for folder in ("lib/python3.11/site-packages", "envs/other"):
         (tmp_path / folder).mkdir(parents=True)
     monkeypatch.setattr(sys, "base_prefix", str(tmp_path))
-    args = " ".join(bubblewrap._read_only_mounts.__wrapped__()) + " "
+    args = " ".join(bubblewrap._read_only_mounts.__wrapped__(())) + " "
     assert f"--ro-bind {tmp_path}/lib " in args and f"--tmpfs {tmp_path}/lib/python3.11/site-packages" in args
     assert f"{tmp_path} " not in args and "envs/other" not in args

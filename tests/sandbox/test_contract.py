@@ -203,7 +203,7 @@ def test_files_lists_regular_files_and_follows_no_link(make, monkeypatch):
     sandbox = make()
     sh(sandbox, "mkdir -p a/b; touch z a/b/c; ln -s /usr/bin folder; ln -s z link; mkfifo pipe")
     assert sandbox.files() == ["a/b/c", "z"]
-    monkeypatch.setattr("swe17_jax.sandbox.workspace.MAX_FILES", 6)
+    monkeypatch.setattr("swe17_jax.sandbox.folder.MAX_FILES", 6)
     with pytest.raises(InputError, match="more than 6 files"):
         sandbox.files()
 
