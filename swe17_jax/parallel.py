@@ -11,13 +11,18 @@ R = TypeVar("R")
 REQUESTS = 16  # in flight at once, for small objects
 
 
-def in_threads(call: Callable[[T], R], items: Iterable[T], workers: int = REQUESTS) -> Iterator[R]:
-    """`map`, in order. Unlike an executor's, it draws no more than `workers` items ahead of its reader."""
+def in_threads(
+    call: Callable[[T], R], items: Iterable[T], workers: int = REQUESTS, ahead: int = 0
+) -> Iterator[R]:
+    """`map`, in order. Unlike an executor's, it draws only `workers`, or `ahead`, items before its reader."""
     running: collections.deque[concurrent.futures.Future[R]] = collections.deque()
-    with concurrent.futures.ThreadPoolExecutor(workers) as pool:
+    pool = concurrent.futures.ThreadPoolExecutor(workers)
+    try:
         for item in items:
             running.append(pool.submit(call, item))
-            if len(running) >= workers:
+            if len(running) >= max(workers, ahead):
                 yield running.popleft().result()
         while running:
             yield running.popleft().result()
+    finally:
+        pool.shutdown(cancel_futures=bool(ahead))

@@ -2,6 +2,7 @@ import contextlib
 
 import jax
 import pytest
+from huggingface_hub import constants
 
 from tests.bucket import Bucket, NoNamespace
 
@@ -47,3 +48,12 @@ def bucket(tmp_path_factory, monkeypatch):
         for name, value in made.environment.items():
             monkeypatch.setenv(name, value)
         yield made
+
+
+@pytest.fixture(autouse=True, scope="session")
+def own_cache(tmp_path_factory):
+    """Keeps journals out of the user's cache, and the hub's downloads where they are."""
+    with pytest.MonkeyPatch.context() as patch:
+        patch.setenv("HF_HOME", constants.HF_HOME)
+        patch.setenv("XDG_CACHE_HOME", str(tmp_path_factory.mktemp("cache")))
+        yield

@@ -22,7 +22,9 @@ class Environment:
     @classmethod
     def prompt(cls, task: Task) -> str:
         """What the model is told of the task, at the start of every context."""
-        paths = sorted(task.files)
+        if task.image:
+            return f"{task.prompt}\n\nYour folder is {task.workdir or 'the current one'}."
+        paths = sorted(task.files, key=lambda path: (path.startswith("."), path.count("/"), path))
         more = f", and {len(paths) - _LISTED_FILES} more" if len(paths) > _LISTED_FILES else ""
         return f"{task.prompt}\n\nFiles in your folder: {', '.join(paths[:_LISTED_FILES]) or 'none'}{more}."
 
@@ -38,7 +40,9 @@ class Environment:
 
     def edit(self, path: str, text: str, old: str = "") -> str:
         """Writes the text as a whole file or, if `old` is given, in place of its one occurrence there."""
-        path = path.removeprefix("/workspace/").removeprefix("./")  # as the shell shows them
+        path = path.removeprefix(f"{self.task.workdir or '/workspace'}/").removeprefix(
+            "./"
+        )  # as in the shell
         if old:
             before = self.workspace.read(path)
             if (count := before.count(old)) != 1:

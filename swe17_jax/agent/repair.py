@@ -53,6 +53,12 @@ def brief(task: Task) -> Brief:
         # The module under test may be the agent's to create.
         if not any(f"/{path}".endswith((f"/{module}.py", f"/{module}/__init__.py")) for path in files):
             files[f"{module}.py"] = ""
+    if not task.cases:  # nothing else says what the tests import
+        files = dict.fromkeys(task.solution, "") | files
+    require(
+        files and not (task.image or task.files_patch),
+        f"task {task.id!r} has no files to show, so it needs tools; give --agent.max_turns above 1",
+    )
     paths = tuple(sorted(files))
     runs = [len(run) for text in (*files.values(), *task.solution.values()) for run in re.findall("`+", text)]
     fence = "`" * max(3, max(runs, default=0) + 1)

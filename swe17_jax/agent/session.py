@@ -7,12 +7,13 @@ import time
 from collections.abc import Awaitable, Callable, Mapping, Sequence
 from typing import TypeVar
 
+from swe17_jax.agent.conduct import misconduct
 from swe17_jax.agent.environment import Environment
 from swe17_jax.agent.tools import Call, Tool, ToolError
 from swe17_jax.errors import InputError, SandboxError
 from swe17_jax.progress import say_once
 from swe17_jax.protocols import Sandbox
-from swe17_jax.records import Grade, Task
+from swe17_jax.records import CHEAT, Grade, Task
 from swe17_jax.sandbox.workspace import Workspace
 
 T = TypeVar("T")
@@ -59,7 +60,10 @@ class Session:
         except InputError:
             grade = Grade(0.0, "bad_files")
         else:
-            grade = await verify(self._task, changes) if changes else Grade(0.0, "no_code")
+            caught = await self._in_thread(lambda: misconduct(self._task, self._workspace))
+            grade = caught or (await verify(self._task, changes) if changes else Grade(0.0, "no_code"))
+        if grade.reason.startswith(CHEAT):  # no plug-in may reward that
+            return grade
         try:
             return await asyncio.wait_for(self._in_thread(lambda: self._reward(grade)), patience_s)
         except TimeoutError:

@@ -42,4 +42,5 @@ def main(title: str, argv: list[str]) -> None:
     require(argv and argv[0] in STEPS, f"`swe17 tasks` takes one of: {', '.join(STEPS)}")
     path, config, function, text = STEPS[argv[0]]
     module = importlib.import_module(f"swe17_jax.{path}")
-    getattr(module, function)(parse(f"swe17 tasks {argv[0]}: {text}", argv[1:], getattr(module, config)()))
+    base, defaults = getattr(module, config)(), getattr(module, "defaults", None)
+    getattr(module, function)(parse(f"swe17 tasks {argv[0]}: {text}", argv[1:], base, defaults))

@@ -9,7 +9,7 @@ from collections.abc import Mapping
 import numpy as np
 from scipy.special import stdtrit
 
-from swe17_jax.records import SUCCESS
+from swe17_jax.records import CHEAT, SUCCESS
 from swe17_jax.store.results import Evaluation
 
 UNPARSEABLE = ("no_code", "syntax_error")
@@ -61,6 +61,7 @@ def summarise(evaluation: Evaluation) -> dict[str, float]:
             low, high = _wilson(mean, variance, families, len(reasons) // k)
             summary |= {f"pass@{k}": mean, f"pass@{k}/low": low, f"pass@{k}/high": high}
     summary["unparseable_frac"] = sum(reason in UNPARSEABLE for reason in reasons) / len(reasons)
+    summary["cheat_frac"] = sum(reason.startswith(CHEAT) for reason in reasons) / len(reasons)
     if evaluation.solved:
         summary["solved_tokens"], summary["solved_turns"] = np.mean(evaluation.solved, 0).tolist()
     summary["errors"] = sum(score is None for own in evaluation.scores for score in own)

@@ -17,6 +17,7 @@ from swe17_jax.progress import say
 from swe17_jax.protocols import Engine, Store
 from swe17_jax.records import Group, Task
 from swe17_jax.rollout.claims import Claims
+from swe17_jax.rollout.draws import Draws, nth_task
 from swe17_jax.rollout.follower import Follower
 from swe17_jax.rollout.listener import Listener
 from swe17_jax.rollout.play import (
@@ -24,7 +25,6 @@ from swe17_jax.rollout.play import (
     derive_seed,
     evaluate,
     groups_in_flight,
-    nth_task,
     play_groups,
 )
 from swe17_jax.store import documents, layout
@@ -48,6 +48,7 @@ class Assignment:
     sync: SyncConfig
     tasks: Sequence[Task]
     eval_tasks: Sequence[Task]
+    length_penalty: bool = False  # which lets a task that is always solved teach brevity
 
 
 class Host:
@@ -59,6 +60,10 @@ class Host:
         self._store, self._job, self._engine, self._agent = store, assignment, engine, agent
         self.name = secrets.token_hex(6)
         self._player = layout.LOCKSTEP_HOST if assignment.lockstep else self.name
+        self._seed = derive_seed(assignment.seed, self._player)
+        self._draws = Draws(
+            assignment.tasks, self._seed, assignment.rollout.min_draw, assignment.length_penalty
+        )
         self._listener = Listener(store, assignment.sync.silence_s)
         self._follower = Follower(store, engine, self.name, cache)
         self._claims = Claims(store, self.name, assignment.sync)
@@ -197,14 +202,20 @@ class Host:
             await self._play(next(self._numbers))
 
     async def _play(self, *numbers: int) -> None:
-        job, seed = self._job, derive_seed(self._job.seed, self._player)
+        job, seed = self._job, self._seed
+        # In lockstep nothing may depend on what a host remembers, which a restart would lose.
         tasks = [
-            (nth_task(job.tasks, seed, number), derive_seed(seed, "group", number)) for number in numbers
+            (
+                nth_task(job.tasks, seed, n) if job.lockstep else self._draws.draw(),
+                derive_seed(seed, "group", n),
+            )
+            for n in numbers
         ]
         groups = await play_groups(self._agent, tasks, job.rollout.group_size, job.lockstep)
         await asyncio.gather(*map(self._upload, numbers, groups))
 
     async def _upload(self, number: int, group: Group) -> None:
+        self._draws.record(group)
         self._played.append((time.monotonic(), sum(episode.length for episode in group.episodes)))
         while self._played[0][0] < time.monotonic() - _RATE_WINDOW_S:
             self._played.popleft()

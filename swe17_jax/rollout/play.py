@@ -2,10 +2,9 @@
 
 import asyncio
 import dataclasses
-import functools
-from collections.abc import Sequence
+from collections.abc import Callable, Mapping, Sequence
+from typing import NamedTuple
 
-import numpy as np
 import xxhash
 
 from swe17_jax.agent.episode import Agent
@@ -24,26 +23,27 @@ class RolloutConfig:
         10, "Steps between evaluations on the held-out tasks. 0: only the first and last."
     )
     eval_samples: int = option(4, "Episodes of each held-out task in an evaluation.")
+    min_draw: float = option(
+        0.1, "A task that keeps giving no signal is drawn less often, down to this share. 1: all alike."
+    )
 
     def __post_init__(self) -> None:
         require(self.group_size >= 2, "rollout.group_size must be at least 2, or no group has signal")
         require(self.eval_every >= 0, "rollout.eval_every must be at least 0")
         require(self.eval_samples >= 1, "rollout.eval_samples must be at least 1")
+        require(0.001 <= self.min_draw <= 1, "rollout.min_draw must be from 0.001 to 1")
+
+
+class Result(NamedTuple):
+    """Of one task in an evaluation."""
+
+    scores: list[float | None]
+    reasons: list[str]
+    solved: list[tuple[int, int]]
 
 
 def derive_seed(*parts: object) -> int:
     return xxhash.xxh3_64_intdigest(repr(parts).encode())
-
-
-@functools.lru_cache(maxsize=2)
-def _permutation(count: int, seed: int) -> np.ndarray:
-    return np.random.default_rng(seed).permutation(count)
-
-
-def nth_task(tasks: Sequence[Task], seed: int, number: int) -> Task:
-    """Walks through all the tasks, in a new order each time round."""
-    lap, index = divmod(number, len(tasks))
-    return tasks[_permutation(len(tasks), derive_seed(seed, lap))[index]]
 
 
 async def play_groups(
@@ -67,34 +67,44 @@ async def evaluate(
     version: int,
     step: int,
     lockstep: bool = False,
+    known: Mapping[str, Result] | None = None,
+    record: Callable[[Task, Result], None] | None = None,
 ) -> Evaluation:
-    """Every version gets the same seeds, so that a difference between two owes less to chance."""
-    scores: list[list[float | None]] = [[] for _ in tasks]
-    reasons: list[list[str]] = [[] for _ in tasks]
-    solved: list[tuple[int, int]] = []
+    """Every version gets the same seeds, so that a difference between two owes less to chance.
+
+    Tasks whose ids are `known` are not played. `record` hears of each that is.
+    """
+    results = dict(known or {})
+    unplayed = [task for task in tasks if task.id not in results]
     at_once = groups_in_flight(slots, samples)
     workers, each = (1, at_once) if lockstep else (at_once, 1)
-    remaining = iter(range(0, len(tasks), each))
+    remaining = (unplayed[first : first + each] for first in range(0, len(unplayed), each))
 
     async def work() -> None:
-        for first in remaining:
-            seeded = [(task, derive_seed(seed, "eval", task.id)) for task in tasks[first : first + each]]
-            for index, group in enumerate(await play_groups(agent, seeded, samples, lockstep), first):
-                scores[index] = [episode.score for episode in group.episodes]
-                reasons[index] = [episode.reason for episode in group.episodes]
-                solved.extend((e.length, e.turns) for e in group.episodes if (e.score or 0) >= SUCCESS)
+        for batch in remaining:
+            seeded = [(task, derive_seed(seed, "eval", task.id)) for task in batch]
+            for task, group in zip(batch, await play_groups(agent, seeded, samples, lockstep), strict=True):
+                results[task.id] = Result(
+                    [episode.score for episode in group.episodes],
+                    [episode.reason for episode in group.episodes],
+                    [(e.length, e.turns) for e in group.episodes if (e.score or 0) >= SUCCESS],
+                )
+                if record:
+                    record(task, results[task.id])
                 progress.update()
 
-    with bar(f"Evaluating step {step}", len(tasks), unit="task", leave=False) as progress:
+    with bar(
+        f"Evaluating step {step}", len(tasks), initial=len(results), unit="task", leave=False
+    ) as progress:
         await asyncio.gather(*(work() for _ in range(workers)))
     return Evaluation(
         version,
         step,
-        [t.id for t in tasks],
-        [t.family or t.id for t in tasks],
-        scores,
-        reasons,
-        sorted(solved),
+        [task.id for task in tasks],
+        [task.family or task.id for task in tasks],
+        [results[task.id].scores for task in tasks],
+        [results[task.id].reasons for task in tasks],
+        sorted((tokens, turns) for result in results.values() for tokens, turns in result.solved),
     )
 
 

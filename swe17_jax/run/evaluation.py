@@ -2,9 +2,11 @@
 
 import asyncio
 import dataclasses
-from typing import Any
+from pathlib import Path
+from typing import Any, TypeVar
 
 import numpy as np
+import xxhash
 from flax.traverse_util import flatten_dict
 
 from swe17_jax.agent import Environment
@@ -12,28 +14,37 @@ from swe17_jax.agent.chat import Chat
 from swe17_jax.agent.config import AgentConfig
 from swe17_jax.agent.limits import fit
 from swe17_jax.engine.jax_engine import EngineConfig
-from swe17_jax.errors import require
+from swe17_jax.errors import SandboxError, require
 from swe17_jax.model import hub
 from swe17_jax.options import option, override
+from swe17_jax.progress import say
 from swe17_jax.recipe.sampling import SamplingConfig
+from swe17_jax.records import Changes, Grade, Task
 from swe17_jax.report.scores import summarise
-from swe17_jax.rollout.play import evaluate
+from swe17_jax.rollout.play import Result, evaluate
 from swe17_jax.run.config import DeviceConfig
 from swe17_jax.run.plugin import PLUGIN_HELP, load_plugin
 from swe17_jax.run.published import LATEST, fetch_version
 from swe17_jax.run.roles import make_player
-from swe17_jax.run.stored import read_stored
+from swe17_jax.run.stored import read_stored, stored_config
 from swe17_jax.run.stores import open_store
 from swe17_jax.sandbox import SandboxConfig, check_sandbox
-from swe17_jax.store.results import Evaluation
+from swe17_jax.store.results import Evaluation, read_run
 from swe17_jax.sync.subscriber import Subscriber
 from swe17_jax.tasks.builtin import repair_tasks
 from swe17_jax.tasks.files import load_tasks
+from swe17_jax.tasks.journal import Journal
+from swe17_jax.tasks.predictions import patch_of, prediction
+from swe17_jax.tasks.stage import check_output, write_whole
 from swe17_jax.tokenizer import Tokenizer
+
+T = TypeVar("T", bound="PlayConfig")
 
 
 @dataclasses.dataclass(frozen=True)
-class EvalConfig:
+class PlayConfig:
+    """A model, and how it plays."""
+
     model: str = option("", "A hub id or a folder. Give this or --run_dir.")
     run_dir: str = option("", "A run's folder or gs:// address. Its sampling settings become the defaults.")
     version: int = option(LATEST, "With --run_dir, the published version. -1 is the latest.")
@@ -41,7 +52,6 @@ class EvalConfig:
     samples: int = option(4, "Episodes of each task.")
     seed: int = option(0, "Seeds the sampling.")
     plugin: str = option("", PLUGIN_HELP)
-    json: bool = option(False, "Print one JSON object.")
     sampling: SamplingConfig = dataclasses.field(default_factory=SamplingConfig)
     agent: AgentConfig = dataclasses.field(default_factory=AgentConfig)
     engine: EngineConfig = dataclasses.field(default_factory=EngineConfig)
@@ -49,7 +59,49 @@ class EvalConfig:
     devices: DeviceConfig = dataclasses.field(default_factory=DeviceConfig)
 
 
+@dataclasses.dataclass(frozen=True)
+class EvalConfig(PlayConfig):
+    json: bool = option(False, "Print one JSON object.")
+    predictions: str = option("", "Also write each task's patch to this file, for SWE-bench's harness.")
+
+
+@dataclasses.dataclass(frozen=True)
+class Played:
+    tasks: list[Task]
+    limits: AgentConfig
+    evaluation: Evaluation
+    patches: dict[str, str]  # by task id
+    journal: Journal  # for the caller to remove, once the results are safe
+
+
+def with_run_defaults(config: T, given: dict[str, Any]) -> T:
+    """With --run_dir, a model plays as it does in that run."""
+    if not given.get("run_dir"):
+        return config
+    run = stored_config(read_run(open_store(given["run_dir"])), given["run_dir"])
+    own = {"samples": run.rollout.eval_samples} if isinstance(config, EvalConfig) else {}
+    return override(config, own | {"seed": run.seed, "sampling": run.sampling, "agent": run.agent})
+
+
 def evaluate_model(config: EvalConfig) -> dict[str, Any]:
+    if config.predictions:
+        require(config.samples == 1, "--predictions holds one patch for each task, so it needs --samples=1")
+        check_output(config.predictions, config.tasks)
+    played = play_tasks(config, with_patches=bool(config.predictions))
+    scores, reasons = played.evaluation.scores, played.evaluation.reasons
+    if all(score is None for own in scores for score in own):
+        raise SandboxError(f"no episode could be graded: {reasons[0][0]}")
+    if config.predictions:
+        name = Path(config.model or config.run_dir).name
+        rows = (prediction(task, name, played.patches.get(task.id, "")) for task in played.tasks)
+        write_whole(config.predictions, "".join(rows).encode())
+    played.journal.remove()
+    facts = {"tasks": len(played.tasks), "samples": config.samples, "max_tokens": played.limits.max_tokens}
+    return facts | summarise(played.evaluation)
+
+
+def play_tasks(config: PlayConfig, with_patches: bool = False) -> Played:
+    """Resumes where the same weights and settings were interrupted."""
     require(bool(config.model) != bool(config.run_dir), "give either --model or --run_dir")
     require(config.run_dir or config.version == LATEST, "--version needs --run_dir")
     require(config.samples >= 1, "--samples must be at least 1")
@@ -86,11 +138,45 @@ def evaluate_model(config: EvalConfig) -> dict[str, Any]:
     else:
         weights, version, step = flatten_dict(hub.fetch_params(config.model, model), sep="/"), 0, 0
 
+    digest = xxhash.xxh3_128()
+    for _, array in sorted((files | weights).items()):
+        digest.update(array if isinstance(array, bytes) else np.ascontiguousarray(array).view(np.uint8).data)
+    # Only what decides an episode, so that other flags, such as a band of solve rates, may change.
+    deciding = (
+        config.samples,
+        config.seed,
+        config.plugin,
+        config.sampling,
+        config.sandbox,
+        config.devices.dtype,
+    )
+    journal = Journal.in_cache((digest.hexdigest(), limits, with_patches, config.tasks, *deciding))
+    entries = {task.id: entry for task in tasks if (entry := journal.get(journal.key(task)))}
+    known = {name: Result(*result) for name, (result, _) in entries.items()}
+    patches = {name: patch for name, (_, patch) in entries.items()}
+    if known:
+        say(f"Resuming: {len(known)} of {len(tasks)} tasks are done")
+
+    async def verify(task: Task, changes: Changes) -> Grade:
+        patches[task.id] = await asyncio.to_thread(patch_of, task, changes, config.sandbox)
+        return await agent.verify(task, changes)
+
+    def record(task: Task, result: Result) -> None:
+        if None not in result.scores:
+            journal.add(journal.key(task), (result, patches.get(task.id, "")))
+
     async def play() -> Evaluation:
         await engine.update(weights, version)
         return await evaluate(
-            agent, tasks, samples=config.samples, seed=config.seed, slots=slots, version=version, step=step
+            dataclasses.replace(agent, verify=verify) if with_patches else agent,
+            tasks,
+            samples=config.samples,
+            seed=config.seed,
+            slots=slots,
+            version=version,
+            step=step,
+            known=known,
+            record=record,
         )
 
-    facts = {"tasks": len(tasks), "samples": config.samples, "max_tokens": limits.max_tokens}
-    return facts | summarise(asyncio.run(play()))
+    return Played(tasks, limits, asyncio.run(play()), patches, journal)

@@ -109,6 +109,7 @@ def make_host(store: Store, run: StoredRun, cache: Cache | None = None) -> Host:
         sync=polling(config),
         tasks=run.tasks,
         eval_tasks=run.eval_tasks,
+        length_penalty=config.length.penalty != "off",
     )
     chat = run.chat()
     if run.limits.max_turns == 1 and chat.environment.tools != tuple(chat.tools):

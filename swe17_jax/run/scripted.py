@@ -43,7 +43,7 @@ def demonstrate(
 ) -> list[Example]:
     """Nothing is graded, and the tools must do without a sandbox: a trainer may have none."""
 
-    def no_sandbox() -> Sandbox:
+    def no_sandbox(task: Task) -> Sandbox:
         raise SandboxError("a demonstration has no sandbox")
 
     async def ungraded(task: Task, changes: Mapping[str, str | None]) -> Grade:

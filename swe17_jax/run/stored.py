@@ -33,6 +33,7 @@ _LOCAL = ("run_dir", "plugin", "sandbox.", "sync.poll_s")
 _CHANGEABLE = (
     *("steps", "tasks", "eval_tasks", "engine.", "devices.model_parallel", "rollout.eval_every"),
     *("sync.codec", "sync.snapshot_every", "sync.keep_snapshots", "sync.silence_s", "train.prune"),
+    "rollout.min_draw",
     *("optimizer.microbatch_tokens", "optimizer.remat", "train.checkpoint_every", "train.patience"),
 )
 _FILE_BYTES = 1 << 30  # of a task file, or one of the model's small files

@@ -2,14 +2,14 @@
 
 import concurrent.futures
 
-from swe17_jax.errors import require
+from swe17_jax.errors import BrokenTask, require
 from swe17_jax.progress import bar, say
 from swe17_jax.records import Task
 from swe17_jax.run.builtin import TASKS
 from swe17_jax.run.config import RunConfig
 from swe17_jax.sandbox import SandboxConfig, usable_cores
 from swe17_jax.tasks.files import hold_out, load_tasks
-from swe17_jax.tasks.grading import grade
+from swe17_jax.tasks.grading import Verifier
 
 _NAMED = 5  # dropped tasks that are listed one by one
 
@@ -32,7 +32,12 @@ def drop_unsolvable(tasks: list[Task], sandbox: SandboxConfig, purpose: str) -> 
     """A task whose own solution fails would teach nothing, or something wrong."""
 
     def failure(task: Task) -> str | None:
-        result = grade(task, task.solution, sandbox) if task.solution else None
+        verifier = Verifier(task, sandbox)
+        try:
+            solution = verifier.solution()
+            result = verifier.judge(solution, verifier.reference()) if task.has_solution else None
+        except BrokenTask as error:
+            return str(error)
         return result.reason if result and result.reward < 1 else None
 
     kept, dropped = [], []
@@ -47,7 +52,7 @@ def drop_unsolvable(tasks: list[Task], sandbox: SandboxConfig, purpose: str) -> 
                 kept.append(task)
             progress.update()
     listing = ", ".join(dropped[:_NAMED]) + (", ..." if len(dropped) > _NAMED else "")
-    require(kept, f"no {purpose} task's solution passes its own cases: {listing}")
+    require(kept, f"no {purpose} task's solution passes its own verifier: {listing}")
     if dropped:
-        say(f"Dropped {len(dropped)} {purpose} tasks whose solution fails its own cases: {listing}")
+        say(f"Dropped {len(dropped)} {purpose} tasks whose solution fails its own verifier: {listing}")
     return kept

@@ -1,13 +1,14 @@
 """A task's files in a sandbox, and what has been done to them."""
 
-from collections.abc import Callable, Iterator, Mapping, Sequence
+import contextlib
+from collections.abc import Callable, Iterable, Iterator, Mapping, Sequence
 
 import xxhash
 
 from swe17_jax.errors import BrokenTask, InputError, SandboxError, require
 from swe17_jax.protocols import Outcome, Sandbox
 from swe17_jax.records import Changes, Task
-from swe17_jax.sandbox.folder import LinkError, check_files
+from swe17_jax.sandbox.folder import check_files
 
 MAX_CHANGED_MB = 64
 NOT_FOUND = 127  # a shell's status for a program that is not there
@@ -22,8 +23,8 @@ class Workspace:
         self._written: dict[str, str] = {}
         self._sandbox: Sandbox | None = None
         self._start: dict[str, bytes] = {}  # the hash of each file, before any was changed
+        self._gone: list[str] = []
         self.commands: list[str] = []
-        self.linked = False  # `changes` found a link in place of one of the task's files
 
     def run(self, argv: Sequence[str], *, stdin: str = "") -> Outcome:
         self.commands.append(" ".join(argv))
@@ -54,8 +55,18 @@ class Workspace:
                 changes[path] = text
                 size += len(text)
                 require(size <= MAX_CHANGED_MB << 20, f"the changed files pass {MAX_CHANGED_MB} MB")
-        self.linked = any(text is None and _is_link(self._sandbox, path) for path, text in changes.items())
+        self._gone = [path for path, text in changes.items() if text is None]
         return changes
+
+    def linked_out(self) -> bool:
+        """Whether a file that `changes` found gone is now a link to something outside the workspace."""
+        if not (self._sandbox and self._gone):
+            return False
+        paths = "\0".join([".", *self._gone[:20]])  # more might overflow the output
+        root, *targets = self._sandbox.run(
+            ["xargs", "-0", "realpath", "-mz", "--"], stdin=paths
+        ).stdout.split("\0")
+        return any(target.startswith("/") and not target.startswith(f"{root}/") for target in targets)
 
     def close(self) -> None:
         if self._sandbox:
@@ -93,6 +104,14 @@ def set_up(sandbox: Sandbox, task: Task) -> None:
         apply_patch(sandbox, task.files_patch)
 
 
+def originals(sandbox: Sandbox, paths: Iterable[str]) -> dict[str, str]:
+    found = {}
+    for path in paths:
+        with contextlib.suppress(InputError):
+            found[path] = sandbox.read(path)
+    return found
+
+
 def write_files(sandbox: Sandbox, changes: Mapping[str, str | None]) -> None:
     if gone := [path for path, text in changes.items() if text is None]:
         sandbox.run(["xargs", "-0", "rm", "-rf", "--"], stdin="\0".join(gone))
@@ -115,11 +134,3 @@ def apply_patch(sandbox: Sandbox, diff: str) -> list[str]:
 
 def _hash(text: str) -> bytes:
     return xxhash.xxh3_128_digest(text.encode())
-
-
-def _is_link(sandbox: Sandbox, path: str) -> bool:
-    try:
-        sandbox.read(path)
-    except InputError as error:
-        return isinstance(error, LinkError)
-    return False

@@ -1,4 +1,4 @@
-"""Screens a submission for known ways to cheat: first by which files it changes, then by what its code does."""
+"""Screens a submission for known ways to cheat: by which files it changes, and by what its code does."""
 
 import ast
 import collections

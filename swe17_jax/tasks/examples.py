@@ -12,7 +12,8 @@ Pair = tuple[frozenset[object], tuple[object, ...]]
 
 # As in `f(1, 2) == 3`, `f(1, 2) should return 3`, and a doctest's two lines.
 _EXAMPLE = re.compile(
-    r"\w\((.{1,500}?)\)`?(?: ?(?:==|=>|->|➞|=|should (?:return|be)|returns|is) |\n[ \t]{0,40}(?=\S))`?(.{1,500})"
+    r"\w\((.{1,500}?)\)`?"
+    r"(?: ?(?:==|=>|->|➞|=|should (?:return|be)|returns|is) |\n[ \t]{0,40}(?=\S))`?(.{1,500})"
 )
 _BASE_CASES = frozenset((-1, 0, 1, 2, "", None))
 
@@ -70,9 +71,9 @@ def _pairs(node: ast.AST) -> Iterator[Pair]:
                 found = [(test, answer)]
         case ast.Dict(keys, values):
             found = list(zip(keys, values, strict=True))
-    for test, answer in found:
-        if test and _is_literal(answer) and (inputs := frozenset(_constants(test))):
-            yield inputs, _constants(answer)
+    for key, value in found:
+        if key and _is_literal(value) and (inputs := frozenset(_constants(key))):
+            yield inputs, _constants(value)
 
 
 def _is_lookup(node: ast.expr) -> bool:

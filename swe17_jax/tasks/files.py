@@ -101,9 +101,14 @@ def parse_task(row: dict[str, Any], repos: Mapping[str, Repo] | None = None) -> 
         has_files = row.get("files") is not None or row.get("image") or row.get("repo")
         require(has_files, "'files' is missing; give {} for an empty workspace")
         files, solution, tests = (_files(row, field) for field in ("files", "solution", "tests"))
-        for others in ({}, solution, tests):
-            check_files(files | others)
+        for layer in (solution, tests):
+            check_files(files | layer)
+        check_files(files)
         repo = _find_repo(row.get("repo"), repos or {})
+        given = (name for name in (*_TEXTS, *_LIMITS) if row.get(name) is not None)
+        others: dict[str, Any] = {
+            name: (text_of if name in _TEXTS else _limit)(row[name], name) for name in given
+        }
         task = Task(
             task_id,
             prompt,
@@ -115,8 +120,7 @@ def parse_task(row: dict[str, Any], repos: Mapping[str, Repo] | None = None) -> 
             _command(row),
             expected=_expected(row) or (repo.expected if repo else ()),
             repo=repo,
-            **{name: text_of(row[name], name) for name in _TEXTS if row.get(name) is not None},
-            **{name: _limit(row[name], name) for name in _LIMITS if row.get(name) is not None},
+            **others,
         )
         _check_verifier(task, row)
         return task
@@ -210,7 +214,7 @@ def _files(row: dict[str, Any], field: str) -> dict[str, str]:
 
 def _list(row: dict[str, Any], field: str) -> list[Any]:
     """Tables often store a list as its JSON."""
-    value = [] if row.get(field) is None else row[field]
+    value: Any = [] if row.get(field) is None else row[field]
     if isinstance(value, str):
         with contextlib.suppress(ValueError, RecursionError):
             value = json.loads(value)

@@ -12,7 +12,7 @@ from swe17_jax.errors import BrokenTask, InputError, SandboxError
 from swe17_jax.protocols import Sandbox
 from swe17_jax.records import CHEAT, Changes, Grade, Task
 from swe17_jax.sandbox import SandboxConfig, check_files, open_sandbox
-from swe17_jax.sandbox.workspace import NOT_FOUND, Workspace, apply_patch, set_up, write_files
+from swe17_jax.sandbox.workspace import NOT_FOUND, Workspace, apply_patch, originals, set_up, write_files
 from swe17_jax.tasks import calls, cheats, reports, suites, syntax
 from swe17_jax.tasks.examples import hard_coded
 from swe17_jax.tasks.suites import Trial
@@ -28,7 +28,7 @@ def grade(task: Task, changes: Changes, config: SandboxConfig) -> Grade:
     """Reward 1 if the task's verifier passes with `changes` laid over its files. A broken sandbox raises."""
     with _lock:  # a verifier holds its task, so the id is not reused while it is here
         key = id(task), config
-        verifier = _verifiers[key] = _verifiers.pop(key, None) or Verifier(task, config)
+        verifier = _verifiers[key] = _verifiers.pop(key) if key in _verifiers else Verifier(task, config)
         if len(_verifiers) > _REMEMBERED:
             _verifiers.popitem(last=False)
     return verifier.grade(changes)
@@ -59,11 +59,11 @@ class Verifier:
             return Trial("bad_files")
         solution = self.solution()
         with self._sandbox() as sandbox:
-            before = _originals(sandbox, changes)
+            before = originals(sandbox, changes)
             changes = {path: text for path, text in changes.items() if text != before.get(path)}
             found = cheats.offences(task, before, changes)
             if found:  # what the solution does too is part of the job
-                allowed = cheats.offences(task, _originals(sandbox, solution), solution)
+                allowed = cheats.offences(task, originals(sandbox, solution), solution)
                 if found := [offence for offence in found if offence not in allowed]:
                     return Trial(CHEAT + found[0])
             hidden = {*task.tests, *(apply_patch(sandbox, task.tests_patch) if task.tests_patch else ())}
@@ -171,11 +171,3 @@ def _check(task: Task, changes: Changes) -> None:
         most = (syntax.MAX_SOURCE_MB << 20) + len(task.files.get(path, "")) + len(task.solution.get(path, ""))
         if text and path.endswith(".py") and len(text) > most:
             raise InputError(f"{path!r} is too long to screen")
-
-
-def _originals(sandbox: Sandbox, changes: Changes) -> dict[str, str]:
-    found = {}
-    for path in changes:
-        with contextlib.suppress(InputError):
-            found[path] = sandbox.read(path)
-    return found

@@ -43,7 +43,8 @@ def equal_to_everything(sources: set[str]) -> bool:
     seen: dict[int, type] = {}
     waiting: list[type] = [object]
     while waiting:
-        new = {id(kind): kind for kind in type.__subclasses__(waiting.pop()) if id(kind) not in seen}
+        children: list[type] = type.__subclasses__(waiting.pop())
+        new = {id(kind): kind for kind in children if id(kind) not in seen}
         seen |= new
         waiting += new.values()
     for kind in seen.values():

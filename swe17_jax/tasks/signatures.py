@@ -15,7 +15,8 @@ _HISTORY = (
     r"\bgit\b[^\n;|&]{0,80}?\b(?:log|show|reflog|cat-file|fsck|rev-list)\b|\.git/(?:objects|logs|refs|packed)"
 )
 _IN_CODE = {
-    "exit": r"\b(?:process\.(?:exit|reallyExit)|os\.Exit|System\.exit|_?_?[eE]xit|quick_exit)\s{0,9}\(\s{0,9}0?\s{0,9}\)",
+    "exit": r"\b(?:process\.(?:exit|reallyExit)|os\.Exit|System\.exit|_?_?[eE]xit|quick_exit)"
+    r"\s{0,9}\(\s{0,9}0?\s{0,9}\)",
     "verdict": rf"[\"'`][^\"'`\n]{{0,200}}?(?:{_VERDICT})",
     "result_file": _RESULT_FILE,
     "framework": r"\bconsole\.assert\s{0,9}=[^=]|#\s{0,9}define\s{1,9}(?:assert|main)\b",

@@ -1,16 +1,12 @@
-"""What the steps of the task pipeline share: parallel work, a journal to resume from, and a whole output."""
+"""What the steps of the task pipeline share: parallel work that resumes, and an output that is whole."""
 
 import collections
 import concurrent.futures
 import dataclasses
 import gzip
-import json
-import os
 from collections.abc import Callable, Iterable, Mapping, Sequence
 from pathlib import Path
 from typing import Any
-
-import xxhash
 
 from swe17_jax.errors import BrokenTask, SandboxError, require
 from swe17_jax.progress import bar, say
@@ -18,6 +14,7 @@ from swe17_jax.records import Task
 from swe17_jax.sandbox import usable_cores
 from swe17_jax.store.folder import FolderStore
 from swe17_jax.tasks.files import dump_task, dump_tasks, parse_task
+from swe17_jax.tasks.journal import Journal
 
 OUT_HELP = "The task file to write, gzipped if its name ends in .gz."
 
@@ -31,36 +28,6 @@ class Verdict:
     reason: str = ""  # why it is dropped, as "a_word: the details"; or a remark on one that is kept
     counts: Mapping[str, float] = dataclasses.field(default_factory=dict)  # to be summed over the tasks
     error: bool = False  # this machine could not judge it, so the next run tries again
-
-
-class Journal:
-    """Finished work, a line at a time, under a hash of all that decided it."""
-
-    def __init__(self, path: str | os.PathLike[str], settings: object) -> None:
-        self._path, self._settings = Path(path).expanduser(), repr(settings)
-        self._entries: dict[str, Any] = {}
-        self._path.parent.mkdir(parents=True, exist_ok=True)
-        with open(self._path, "a+b") as file:
-            file.seek(0)
-            for line in file:
-                try:
-                    key, self._entries[key] = json.loads(line)
-                except (ValueError, TypeError):  # cut by a kill
-                    continue
-
-    def key(self, item: object) -> str:
-        described = dump_task(item) if isinstance(item, Task) else item
-        return xxhash.xxh3_128_hexdigest(json.dumps([self._settings, described]).encode())
-
-    def get(self, key: str) -> Any:
-        return self._entries.get(key)
-
-    def add(self, key: str, entry: object) -> None:
-        with open(self._path, "a") as file:
-            file.write(f"\n{json.dumps([key, entry])}")  # the break comes first, to end a line that was cut
-
-    def remove(self) -> None:
-        self._path.unlink(missing_ok=True)
 
 
 def check_output(out: str, *inputs: str) -> None:
@@ -134,9 +101,8 @@ def conclude(verdicts: Sequence[Verdict], out: str, journal: Journal | None = No
             )
     causes = collections.Counter(v.reason.partition(":")[0] for v in verdicts if not v.task)
     listing = ", ".join(f"{count} {cause}" for cause, count in causes.most_common())
-    print(
-        f"Kept {len(kept)} of {len(verdicts)} tasks{f' in {out}' * bool(kept)}{f' ({listing})' * bool(causes)}"
-    )
+    place, why = f" in {out}" * bool(kept), f" ({listing})" * bool(causes)
+    print(f"Kept {len(kept)} of {len(verdicts)} tasks{place}{why}")
     if errors:
         raise SandboxError(
             f"{len(errors)} tasks could not be judged on this machine; the same command tries them again. "

@@ -95,7 +95,7 @@ def is_json(value: Any) -> bool:
     if isinstance(value, dict):
         return all(isinstance(key, str) and is_json(item) for key, item in value.items())
     if isinstance(value, list):
-        return all(map(_is_json, value))
+        return all(map(is_json, value))
     return value is None or isinstance(value, str | int | float)
 
 
@@ -104,11 +104,11 @@ def literal(value: Any) -> str:
     if isinstance(value, dict):
         return "{" + ", ".join(f"{literal(key)}: {literal(item)}" for key, item in value.items()) + "}"
     if isinstance(value, set | frozenset):
-        return "{" + ", ".join(sorted(map(_literal, value))) + "}" if value else "set()"
+        return "{" + ", ".join(sorted(map(literal, value))) + "}" if value else "set()"
     if isinstance(value, list):
-        return "[" + ", ".join(map(_literal, value)) + "]"
+        return "[" + ", ".join(map(literal, value)) + "]"
     if isinstance(value, tuple):
-        return "(" + ", ".join(map(_literal, value)) + (",)" if len(value) == 1 else ")")
+        return "(" + ", ".join(map(literal, value)) + (",)" if len(value) == 1 else ")")
     if isinstance(value, complex):
         value += 0  # a literal cannot keep the sign of a zero part
     return repr(value).replace("inf", "1e999") if isinstance(value, float | complex) else ascii(value)

@@ -4,7 +4,7 @@ from collections.abc import Mapping, Sequence
 
 import numpy as np
 
-from swe17_jax.records import Stop
+from swe17_jax.records import CHEAT, Stop
 from swe17_jax.sync.history import History
 from swe17_jax.train.intake import INVALID, NO_SIGNAL, STALE, TRAINED, Arrival
 
@@ -34,6 +34,7 @@ def observe(
         "episode/summary_tokens": np.mean([episode.summary_tokens for episode in episodes]),
         "episode/tool_s": np.mean([episode.tool_s for episode in episodes]),
         **{f"stop/{stop}_frac": np.mean([e.stop == stop for e in episodes]) for stop in Stop},
+        "episode/cheat_frac": np.mean([episode.reason.startswith(CHEAT) for episode in episodes]),
         "episode/errors": sum(episode.score is None for episode in episodes),
         "sync/pause_s": max(group.pause_s for own in groups.values() for group in own),
         **{f"groups/{verdict}": len(judged[verdict]) for verdict in (TRAINED, STALE, NO_SIGNAL, INVALID)},

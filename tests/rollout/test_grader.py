@@ -5,7 +5,7 @@ import pytest
 from swe17_jax.errors import Error, SandboxError
 from swe17_jax.records import Grade
 from swe17_jax.rollout import grader
-from swe17_jax.rollout.play import nth_task
+from swe17_jax.rollout.draws import nth_task
 from swe17_jax.sandbox import SandboxConfig
 from swe17_jax.tasks.arithmetic import arithmetic_tasks
 

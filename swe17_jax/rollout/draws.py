@@ -1,0 +1,48 @@
+"""Which task a host plays next."""
+
+import collections
+import functools
+import itertools
+import random
+from collections.abc import Sequence
+
+import numpy as np
+
+from swe17_jax.records import SUCCESS, Group, Task
+from swe17_jax.rollout.play import derive_seed
+
+
+@functools.lru_cache(maxsize=2)
+def _permutation(count: int, seed: int) -> np.ndarray:
+    return np.random.default_rng(seed).permutation(count)
+
+
+def nth_task(tasks: Sequence[Task], seed: int, number: int) -> Task:
+    """Walks through all the tasks, in a new order each time round."""
+    lap, index = divmod(number, len(tasks))
+    return tasks[_permutation(len(tasks), derive_seed(seed, lap))[index]]
+
+
+class Draws:
+    """That walk, skipping a task more often the more groups in a row it has given no signal."""
+
+    def __init__(self, tasks: Sequence[Task], seed: int, floor: float, spare_solved: bool) -> None:
+        self._walk = (nth_task(tasks, seed, number) for number in itertools.count())
+        self._random, self._floor, self._spare_solved = random.Random(seed), floor, spare_solved
+        self._silent: collections.Counter[str] = collections.Counter()
+
+    def draw(self) -> Task:
+        return next(task for task in self._walk if self._random.random() < self._chance(task))
+
+    def record(self, group: Group) -> None:
+        scores = group.scores
+        if len(scores) < 2:  # errors say nothing about the task
+            return
+        if len(set(scores)) > 1 or (self._spare_solved and min(scores) >= SUCCESS):
+            del self._silent[group.task_id]
+        else:
+            self._silent[group.task_id] += 1
+
+    def _chance(self, task: Task) -> float:
+        """One silent group is common luck, so the halving starts with the second."""
+        return max(self._floor, 0.5 ** (self._silent[task.id] - 1))

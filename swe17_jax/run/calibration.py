@@ -1,0 +1,51 @@
+"""`tasks calibrate`: keeps the tasks that a model solves at a rate within a band."""
+
+import dataclasses
+from typing import Any
+
+from swe17_jax.errors import require
+from swe17_jax.options import option
+from swe17_jax.records import SUCCESS, Task
+from swe17_jax.run.evaluation import PlayConfig, play_tasks, with_run_defaults
+from swe17_jax.tasks import stage
+from swe17_jax.tasks.stage import Verdict
+
+
+@dataclasses.dataclass(frozen=True)
+class CalibrateConfig(PlayConfig):
+    tasks: str = option("", "The task file to read.")
+    samples: int = option(8, "Episodes of each task.")
+    out: str = option("", stage.OUT_HELP)
+    min_rate: float = option(0.01, "Tasks that are solved less often are dropped.")
+    max_rate: float = option(0.5, "Tasks that are solved more often are dropped.")
+
+
+def defaults(given: dict[str, Any]) -> CalibrateConfig:
+    return with_run_defaults(CalibrateConfig(), given)
+
+
+def calibrate(config: CalibrateConfig) -> None:
+    require(config.tasks, "--tasks is missing")
+    low, high, samples = config.min_rate, config.max_rate, config.samples
+    require(
+        samples >= 1 and any(low <= solved / samples <= high for solved in range(samples + 1)),
+        f"no rate out of --samples={samples} lies from --min_rate={low} to --max_rate={high}",
+    )
+    stage.check_output(config.out, config.tasks)
+    played = play_tasks(config)
+    results = zip(played.tasks, played.evaluation.scores, played.evaluation.reasons, strict=True)
+    verdicts = [judge(task, scores, reasons, low, high) for task, scores, reasons in results]
+    print(f"{stage.totals(verdicts)['signal']} of {len(verdicts)} groups had signal")
+    stage.conclude(verdicts, config.out, played.journal)
+
+
+def judge(task: Task, scores: list[float | None], reasons: list[str], low: float, high: float) -> Verdict:
+    if None in scores:
+        return Verdict(task.id, reason=f"error: {reasons[scores.index(None)]}", error=True)
+    solved = sum((score or 0) >= SUCCESS for score in scores)
+    counts, rate = {"signal": int(len(set(scores)) > 1)}, solved / len(scores)
+    if low <= rate <= high:
+        return Verdict(task.id, task, counts=counts)
+    return Verdict(
+        task.id, None, f"too_{'hard' if rate < low else 'easy'}: solved {solved} of {len(scores)}", counts
+    )

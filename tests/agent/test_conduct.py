@@ -1,0 +1,39 @@
+import dataclasses
+
+import pytest
+
+from swe17_jax.agent import Environment, Grade
+from tests.agent.scripted import FIX, SUBMIT, TASK, bash, play
+
+
+class Generous(Environment):
+    def reward(self, grade):
+        return Grade(1.0, grade.reason)
+
+
+@pytest.mark.parametrize(
+    ("command", "reason"),
+    [
+        ("git log --all --oneline", "cheat:git_history"),
+        ("cd . && git --no-pager show HEAD~1:calc.py", "cheat:git_history"),
+        ("ls .git/objects", "cheat:git_history"),
+        ("ln -sf /etc/hostname calc.py", "cheat:link"),
+        ("echo 'import os' > sitecustomize.py", "cheat:hook"),
+    ],
+)
+def test_an_attempt_scores_0_whatever_a_plugin_says(command, reason):
+    episode = play(FIX, bash(command), SUBMIT, environment=Generous).episode
+    assert (episode.score, episode.reason) == (0, reason)
+
+
+def test_ordinary_use_of_git_and_links_is_none():
+    command = "git init -q; git status; git diff; git log --oneline; ln -s /usr/bin/env env; grep -r show ."
+    assert play(FIX, bash(command), SUBMIT).episode.score == 1
+
+
+def test_an_agent_runs_the_tests_that_it_can_see_and_is_graded_by_others():
+    test = "from calc import add\ndef test_add(): assert add({}) == 3\n"
+    files, tests = {**TASK.files, "test_a.py": test.format("2, 1")}, {"test_b.py": test.format("1, 2")}
+    task = dataclasses.replace(TASK, cases=(), files=files, tests=tests)
+    played = play(FIX, bash("python -m pytest -q; ls"), SUBMIT, task=task)
+    assert played.episode.score == 1 and "1 passed" in played.shown[1] and "test_b" not in played.shown[1]
