@@ -2,13 +2,13 @@ PYTHON ?= python3
 VENV ?= .venv
 SUDO := $(if $(filter 0,$(shell id -u)),,sudo)
 
-.PHONY: run test lint bubblewrap
+.PHONY: run test lint bubblewrap podman
 
 # For example: make run ARGS=--preset=tiny
 run: $(VENV)/.installed bubblewrap
 	$(VENV)/bin/swe17 run $(ARGS)
 
-test: $(VENV)/.installed-test bubblewrap
+test: $(VENV)/.installed-test bubblewrap podman
 	$(VENV)/bin/pytest -n 2 --dist loadfile --no-loadscope-reorder $(ARGS)
 
 lint: $(VENV)/.installed-test
@@ -29,9 +29,18 @@ $(VENV)/.installed-test: pyproject.toml | $(VENV)/bin/pip
 	$(VENV)/bin/pip install --no-deps --upgrade --target $(VENV)/share/trl 'trl==1.20.*'  # for its chat templates
 	touch $@ $(VENV)/.installed
 
+# Installs the packages $(2) unless the programs $(1) are there.
+define system_packages
+-@if $(foreach program,$(1),command -v $(program) >/dev/null &&) true; then :; \
+elif command -v apt-get >/dev/null; then $(SUDO) apt-get update && $(SUDO) apt-get install -y $(2); \
+elif command -v dnf >/dev/null; then $(SUDO) dnf install -y $(2); \
+else echo "cannot install $(2): neither apt-get nor dnf is here" >&2; fi
+endef
+
 # Where it cannot be installed, swe17 itself says what to do instead.
 bubblewrap:
-	-@if command -v bwrap >/dev/null; then :; \
-	elif command -v apt-get >/dev/null; then $(SUDO) apt-get update && $(SUDO) apt-get install -y bubblewrap; \
-	elif command -v dnf >/dev/null; then $(SUDO) dnf install -y bubblewrap; \
-	else echo "bubblewrap is not installed, and neither apt-get nor dnf is here to install it" >&2; fi
+	$(call system_packages,bwrap,bubblewrap)
+
+# Where it cannot be installed, the tests of containers are skipped.
+podman:
+	$(call system_packages,podman runc,podman runc)

@@ -9,8 +9,8 @@ from pathlib import Path
 
 from swe17_jax.errors import SandboxError
 from swe17_jax.sandbox import interpreter
+from swe17_jax.sandbox.base import WORKSPACE
 
-WORKSPACE = "/workspace"
 TOOLS = "/sandbox"
 
 # Not all of /usr: containers keep checkouts in /usr/src.

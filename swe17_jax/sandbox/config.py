@@ -9,14 +9,15 @@ from swe17_jax.options import option
 KINDS = ("bubblewrap", "unisolated")
 MAX_FILE_MB = 64
 MAX_FILES = 200_000
+MAX_PROCESSES = 2048  # and threads, in a container
 
 
 @dataclasses.dataclass(frozen=True)
 class SandboxConfig:
     kind: str = option(
         "bubblewrap",
-        "Where model-written code runs. 'unisolated' is a bare process with the same limits, "
-        "which can reach your files and the network.",
+        "Where model-written code runs, unless its task names an image. 'unisolated' is a bare process with "
+        "the same limits, which can reach your files and the network.",
         choices=KINDS,
     )
     timeout_s: float = option(5.0, "Wall-clock seconds for one command, or for all of a task's cases.")
@@ -25,6 +26,10 @@ class SandboxConfig:
     packages: str = option("", "A folder made by `pip install --target`, from which the sandbox can import.")
     toolchains: str = option(
         "", "Folders, joined by ':', that the sandbox can read, with the bin/ of each on its PATH."
+    )
+    container: str = option(
+        "",
+        "The program that runs tasks' images: docker, podman or a path. By default, one that has the image.",
     )
 
     def __post_init__(self) -> None:

@@ -1,49 +1,56 @@
-"""Sandboxes on this machine: a temporary folder, and commands that run in it with or without bubblewrap."""
+"""The sandboxes that use this machine's own programs, with or without bubblewrap."""
 
-import contextlib
-import dataclasses
 import os
-import shutil
-import subprocess
 import tempfile
 from collections.abc import Sequence
 from pathlib import Path
 
-from swe17_jax.errors import SandboxError, require
-from swe17_jax.protocols import Outcome, Sandbox
-from swe17_jax.records import Task
-from swe17_jax.sandbox import bubblewrap, folder, interpreter, process
+from swe17_jax.errors import SandboxError
+from swe17_jax.protocols import Outcome
+from swe17_jax.sandbox import bubblewrap, interpreter, process
+from swe17_jax.sandbox.base import WORKSPACE, FolderSandbox
 from swe17_jax.sandbox.config import SandboxConfig
 
-_MIN_FREE_BYTES = 1 << 20
 
-
-class LocalSandbox:
+class LocalSandbox(FolderSandbox):
     def __init__(self, config: SandboxConfig) -> None:
-        self._config = config
+        self._isolated = config.kind == "bubblewrap"
         self._toolchains = _toolchains(config)
         self._libraries = interpreter.libraries(config.packages and _existing(config.packages, "packages"))
-        try:
-            self._root = tempfile.mkdtemp(prefix="swe17-sandbox-")
-            self._workspace, self._tmp = f"{self._root}/workspace", f"{self._root}/tmp"
-            self._tools = bubblewrap.TOOLS if config.kind == "bubblewrap" else self._root
-            os.mkdir(self._workspace)
-            os.mkdir(self._tmp)
-            interpreter.create(self._root, seen_at=self._tools)
-            if config.kind != "bubblewrap":
-                os.mkdir(f"{self._root}/pytest")
-                for name, path in self._libraries.items():
-                    os.symlink(path, f"{self._root}/{name}")
-        except OSError as error:
-            raise SandboxError(f"cannot make a workspace: {error}") from error
+        super().__init__(config)
         self.python = f"{self._tools}/python/bin/python"
 
-    def run(self, argv: Sequence[str], *, stdin: str = "") -> Outcome:
-        require(argv and not any("\0" in arg for arg in argv), "a command is empty or holds a NUL")
-        isolated = self._config.kind == "bubblewrap"
-        tools = {"python": f"{self._root}/python", **self._libraries}
-        wrapper = bubblewrap.command(self._workspace, self._tmp, tools, self._toolchains) if isolated else []
-        tmp = "/tmp" if isolated else self._tmp
+    @property
+    def _tools(self) -> str:
+        return bubblewrap.TOOLS if self._isolated else self._root
+
+    def _furnish(self) -> None:
+        interpreter.create(self._root, seen_at=self._tools)
+        if not self._isolated:
+            os.mkdir(f"{self._root}/pytest")
+            for name, path in self._libraries.items():
+                os.symlink(path, f"{self._root}/{name}")
+
+    def _run(self, argv: Sequence[str], stdin: bytes) -> Outcome:
+        # The shell stays as the parent: under bubblewrap it is process 1, which treats signals differently.
+        script = f'{process.limits(self._config)} && {process.START} && (exec "$@"); exit $?'
+        argv = ["/bin/sh", "-c", script, "sh", *argv]
+        if self._isolated:
+            tools = {"python": f"{self._root}/python", **self._libraries}
+            argv = [*bubblewrap.command(self._workspace, self._tmp, tools, self._toolchains), *argv]
+        with tempfile.TemporaryFile() as source:
+            source.write(stdin)
+            source.seek(0)
+            outcome = process.run(
+                argv, stdin=source.fileno(), cwd=self._workspace, env=self._environment(), config=self._config
+            )
+        # Only under bubblewrap: a bare process can send that signal itself.
+        if self._isolated and outcome.exit_code < 0 and not outcome.timed_out:
+            raise SandboxError(f"the sandbox was killed from outside, by signal {-outcome.exit_code}")
+        return outcome
+
+    def _environment(self) -> dict[str, str]:
+        tmp = "/tmp" if self._isolated else self._tmp
         prefixes = [*self._toolchains, f"{self._tools}/python", "/usr", ""]
         env = {
             "PATH": ":".join(f"{prefix}/bin" for prefix in prefixes),
@@ -60,36 +67,7 @@ class LocalSandbox:
         }
         if self._config.packages:  # for `python -S`
             env["PYTHONPATH"] = f"{self._tools}/packages"
-        try:
-            os.chmod(self._workspace, 0o700)  # the last command may have locked us out
-            outcome = process.run(
-                wrapper, argv, stdin=stdin, cwd=self._workspace, env=env, config=self._config
-            )
-            free = shutil.disk_usage(self._root).free
-        except OSError as error:
-            raise SandboxError(f"cannot run a command in the sandbox: {error}") from error
-        if free < _MIN_FREE_BYTES:
-            raise SandboxError(f"the disk that holds {self._root} is full; TMPDIR chooses another")
-        # Only under bubblewrap: a bare process can send that signal itself.
-        if isolated and outcome.exit_code < 0 and not outcome.timed_out:
-            raise SandboxError(f"the sandbox was killed from outside, by signal {-outcome.exit_code}")
-        return outcome
-
-    def read(self, path: str) -> str:
-        return folder.read(self._workspace, path)
-
-    def write(self, path: str, text: str) -> None:
-        folder.write(self._workspace, path, text)
-
-    def files(self) -> list[str]:
-        return folder.files(self._workspace)
-
-    def close(self) -> None:
-        with contextlib.suppress(RecursionError):
-            shutil.rmtree(self._root, ignore_errors=True)
-        if os.path.exists(self._root):  # folders without permissions, or too deep for rmtree
-            script = 'chmod -R u+rwx "$0"; rm -rf "$0"'
-            subprocess.run(["/bin/sh", "-c", script, self._root], stderr=subprocess.DEVNULL)
+        return env
 
 
 def _existing(name: str, flag: str) -> str:
@@ -105,39 +83,7 @@ def _toolchains(config: SandboxConfig) -> tuple[str, ...]:
         if not os.path.isdir(f"{path}/bin"):
             raise SandboxError(f"--sandbox.toolchains names {path!r}, which has no bin/ in it")
         real = Path(path).resolve()
-        taken = str(real) in ("/", "/tmp") or real.is_relative_to(bubblewrap.WORKSPACE)
+        taken = str(real) in ("/", "/tmp") or real.is_relative_to(WORKSPACE)
         if taken and config.kind == "bubblewrap":
             raise SandboxError(f"--sandbox.toolchains names {path!r}, where the sandbox has its own folder")
     return paths
-
-
-def open_sandbox(config: SandboxConfig, task: Task | None = None) -> Sandbox:
-    """A fresh workspace with the task's limits, which the caller closes. It has none of `task.files` yet."""
-    if task:
-        config = dataclasses.replace(
-            config,
-            timeout_s=max(config.timeout_s, task.timeout_s),
-            memory_mb=max(config.memory_mb, task.memory_mb),
-        )
-    return LocalSandbox(config)
-
-
-def check_sandbox(config: SandboxConfig) -> None:
-    """Starts Python in a sandbox, so that a machine which cannot fails before any long work."""
-    with contextlib.closing(open_sandbox(config)) as sandbox:
-        try:
-            outcome = sandbox.run([sandbox.python, "-S", "-B", "-c", "import math"])
-        except SandboxError as error:
-            reason = str(error)
-        else:
-            require(not outcome.timed_out, f"--sandbox.timeout_s={config.timeout_s} is too short for Python")
-            if outcome.exit_code == 0:
-                return
-            reason = outcome.stderr.strip()[-300:] or f"Python exited with status {outcome.exit_code}"
-    message = f"the {config.kind} sandbox cannot start: {reason}"
-    if config.kind == "bubblewrap":
-        message += (
-            "\nOn a disposable machine, --sandbox.kind=unisolated runs the model's code as a bare process: "
-            "the same limits, but with access to your files and the network."
-        )
-    raise SandboxError(message)

@@ -7,7 +7,6 @@ import selectors
 import signal
 import subprocess
 import sys
-import tempfile
 import time
 from collections.abc import Mapping, Sequence
 
@@ -15,20 +14,25 @@ from swe17_jax.errors import SandboxError
 from swe17_jax.protocols import Outcome
 from swe17_jax.sandbox.config import MAX_FILE_MB, SandboxConfig
 
+START = r"printf '\0' && printf '\0' >&2"  # with which a shell says that the sandbox is up
 _START_S = 60.0  # for the sandbox to start; a busy host does not eat into the command's own time
 _DRAIN_S = 1.0  # for killed processes to close their pipes
 _POLL_S = 0.05  # how soon an exit is noticed if a background process keeps the pipes open
 
 
 class _Capture:
-    """The head and the tail of a stream, in bounded memory."""
+    """The head and the tail of a stream, in bounded memory. What comes before START is the sandbox's own."""
 
     def __init__(self, limit: int) -> None:
         self.half = limit // 2
         self.head, self.tail = bytearray(), bytearray()
         self.size = 0
+        self.started = False
 
     def add(self, data: bytes) -> None:
+        if not self.started and b"\0" in data:
+            self.started, data = True, data.partition(b"\0")[2]
+            self.head, self.tail, self.size = bytearray(), bytearray(), 0
         room = self.half - len(self.head)
         self.head += data[:room]
         self.tail += data[room:]
@@ -42,28 +46,19 @@ class _Capture:
 
 
 def run(
-    wrapper: Sequence[str],
-    argv: Sequence[str],
-    *,
-    stdin: str,
-    cwd: str,
-    env: Mapping[str, str],
-    config: SandboxConfig,
+    argv: Sequence[str], *, stdin: int, cwd: str, env: Mapping[str, str], config: SandboxConfig
 ) -> Outcome:
-    """Runs `argv` inside `wrapper`. The exit code is negative if a signal ended the outermost process."""
-    with tempfile.TemporaryFile() as source:
-        source.write(stdin.encode(errors="replace"))
-        source.seek(0)
-        # No preexec_fn, user or group: with any of them Popen forks this whole process, instead of vfork.
-        process = subprocess.Popen(
-            [*wrapper, "/bin/sh", "-c", _script(config), "sh", *argv],
-            stdin=source,
-            stdout=subprocess.PIPE,
-            stderr=subprocess.PIPE,
-            cwd=cwd,
-            env=env,
-            start_new_session=True,
-        )
+    """Runs `argv`, which must do START. The exit code is negative if a signal ended the outermost process."""
+    # No preexec_fn, user or group: with any of them Popen forks this whole process, instead of vfork.
+    process = subprocess.Popen(
+        argv,
+        stdin=stdin,
+        stdout=subprocess.PIPE,
+        stderr=subprocess.PIPE,
+        cwd=cwd,
+        env=env,
+        start_new_session=True,
+    )
     assert process.stdout and process.stderr
     stdout, stderr = _Capture(config.output_kb << 10), _Capture(config.output_kb << 10)
     started = False
@@ -75,9 +70,9 @@ def run(
             data = os.read(key.fd, 1 << 16)
             if not data:
                 pipes.unregister(key.fileobj)
-            elif key.data is stdout and not started:
-                started, deadline, data = True, time.monotonic() + config.timeout_s, data[1:]
             key.data.add(data)
+        if stdout.started and not started:
+            started, deadline = True, time.monotonic() + config.timeout_s
 
     with process, selectors.PollSelector() as pipes:
         try:
@@ -99,13 +94,12 @@ def run(
     return Outcome(process.returncode, stdout.text(), stderr.text(), timed_out)
 
 
-def _script(config: SandboxConfig) -> str:
-    """Sets the limits, prints one byte to say that the sandbox is up, and runs its arguments."""
+def limits(config: SandboxConfig) -> str:
+    """The shell command that sets them."""
     # The clock always runs out first. This ends a busy bare process whose parent was killed.
     cpu_s = math.ceil(config.timeout_s + 1) * (os.cpu_count() or 1)
-    limits = ["-c 0", f"-t {cpu_s}", f"-f {MAX_FILE_MB * 2048}"]
+    flags = ["-c 0", f"-t {cpu_s}", f"-f {MAX_FILE_MB * 2048}"]
     if sys.platform != "darwin":  # macOS refuses to limit memory
         # Not -v: V8, Go and the JVM reserve far more address space than they use.
-        limits.append(f"-d {config.memory_mb << 10}")
-    # The shell stays as the parent: under bubblewrap it is process 1, which treats signals differently.
-    return "".join(f"ulimit {limit} && " for limit in limits) + 'printf . && (exec "$@"); exit $?'
+        flags.append(f"-d {config.memory_mb << 10}")
+    return " && ".join(f"ulimit {flag}" for flag in flags)

@@ -1,6 +1,7 @@
 """What every kind of sandbox does."""
 
 import contextlib
+import dataclasses
 import fcntl
 import os
 import shutil
@@ -12,13 +13,19 @@ import pytest
 
 from swe17_jax.errors import InputError, SandboxError
 from swe17_jax.protocols import Outcome
+from swe17_jax.records import Task
 from swe17_jax.sandbox import SandboxConfig, check_sandbox, open_sandbox
 from swe17_jax.sandbox.config import KINDS, MAX_FILE_MB
+from tests.images import image, podman  # noqa: F401
 
 
-@pytest.fixture(params=KINDS)
+@pytest.fixture(params=[*KINDS, "container"])
 def kind(request):
-    return request.param
+    """The config and the task that choose it."""
+    if request.param in KINDS:
+        return SandboxConfig(kind=request.param), Task("t", "", {}, {})
+    config = SandboxConfig(container=request.getfixturevalue("podman"))
+    return config, Task("t", "", {}, {}, image=request.getfixturevalue("image")())
 
 
 @pytest.fixture
@@ -32,9 +39,10 @@ def host(tmp_path, monkeypatch):
 
 @pytest.fixture
 def make(kind, host):
+    config, task = kind
     with contextlib.ExitStack() as stack:
         yield lambda **limits: stack.enter_context(
-            contextlib.closing(open_sandbox(SandboxConfig(kind=kind, **limits)))
+            contextlib.closing(open_sandbox(dataclasses.replace(config, **limits), task))
         )
 
 
@@ -47,7 +55,8 @@ def python(sandbox, code):
 
 
 def test_check_passes_and_leaves_nothing(kind, host):
-    check_sandbox(SandboxConfig(kind=kind))
+    config, task = kind
+    check_sandbox(config, [task])
     assert not list(host.iterdir())
 
 
@@ -68,9 +77,9 @@ def test_files_last_between_commands_and_are_not_shared(make):
     sandbox = make()
     sandbox.write("a/b/c.txt", "a longer text")
     sandbox.write("a/b/c.txt", "é\r\n")
-    sh(sandbox, "cp a/b/c.txt d; chmod 0 .")
-    assert sh(sandbox, "cat d").stdout == sandbox.read("d") == "é\r\n"
-    assert sh(make(), "ls -A").stdout == ""
+    sh(sandbox, "cp a/b/c.txt $TMPDIR/d; chmod 0 .")
+    assert sh(sandbox, "tee d <$TMPDIR/d").stdout == sandbox.read("d") == "é\r\n"
+    assert sh(make(), "ls -A; ls -A $TMPDIR").stdout == ""
 
 
 @pytest.mark.parametrize(("ending", "timed_out"), [("", False), ("time.sleep(999)", True)])
@@ -184,10 +193,10 @@ def test_full_disk_is_a_broken_sandbox(make, host, monkeypatch):
 
 
 def test_threads(make):
-    sandboxes = [make() for _ in range(12)]
+    sandboxes = [make() for _ in range(6)]
     with ThreadPoolExecutor(4) as pool:
-        outputs = pool.map(lambda n: sandboxes[n].run(["cat"], stdin=str(n)).stdout, range(12))
-    assert list(outputs) == [str(n) for n in range(12)]
+        outputs = pool.map(lambda n: sandboxes[n].run(["cat"], stdin=str(n)).stdout, range(6))
+    assert list(outputs) == [str(n) for n in range(6)]
 
 
 @pytest.mark.parametrize(

@@ -1,0 +1,69 @@
+"""What every sandbox has on this machine: a temporary folder that holds its workspace and its /tmp."""
+
+import contextlib
+import os
+import shutil
+import subprocess
+import tempfile
+from collections.abc import Sequence
+
+from swe17_jax.errors import SandboxError, require
+from swe17_jax.protocols import Outcome
+from swe17_jax.sandbox import folder
+from swe17_jax.sandbox.config import SandboxConfig
+
+WORKSPACE = "/workspace"  # where commands see it, unless an image has its own
+_MIN_FREE_BYTES = 1 << 20
+
+
+class FolderSandbox:
+    """A subclass says how to furnish the folder and how to run a command."""
+
+    def __init__(self, config: SandboxConfig) -> None:
+        self._config = config
+        try:
+            with contextlib.ExitStack() as undo:
+                self._root = tempfile.mkdtemp(prefix="swe17-sandbox-")
+                undo.callback(self.close)
+                self._workspace, self._tmp = f"{self._root}/workspace", f"{self._root}/tmp"
+                os.mkdir(self._workspace)
+                os.mkdir(self._tmp)
+                self._furnish()
+                undo.pop_all()
+        except OSError as error:
+            raise SandboxError(f"cannot make a workspace: {error}") from error
+
+    def run(self, argv: Sequence[str], *, stdin: str = "") -> Outcome:
+        require(argv and not any("\0" in arg for arg in argv), "a command is empty or holds a NUL")
+        try:
+            with contextlib.suppress(PermissionError):  # a container's root may have taken it
+                os.chmod(self._workspace, 0o755)  # the last command may have locked us out
+            outcome = self._run(argv, stdin.encode(errors="replace"))
+            free = shutil.disk_usage(self._root).free
+        except OSError as error:
+            raise SandboxError(f"cannot run a command in the sandbox: {error}") from error
+        if free < _MIN_FREE_BYTES:
+            raise SandboxError(f"the disk that holds {self._root} is full; TMPDIR chooses another")
+        return outcome
+
+    def read(self, path: str) -> str:
+        return folder.read(self._workspace, path)
+
+    def write(self, path: str, text: str) -> None:
+        folder.write(self._workspace, path, text)
+
+    def files(self) -> list[str]:
+        return folder.files(self._workspace)
+
+    def close(self) -> None:
+        with contextlib.suppress(RecursionError):
+            shutil.rmtree(self._root, ignore_errors=True)
+        if os.path.exists(self._root):  # folders without permissions, or too deep for rmtree
+            script = 'chmod -R u+rwx "$0"; rm -rf "$0"'
+            subprocess.run(["/bin/sh", "-c", script, self._root], stderr=subprocess.DEVNULL)
+
+    def _furnish(self) -> None:
+        raise NotImplementedError
+
+    def _run(self, argv: Sequence[str], stdin: bytes) -> Outcome:
+        raise NotImplementedError
