@@ -1,0 +1,107 @@
+"""Reads a data set's rows from any of its containers, and their fields."""
+
+import contextlib
+import gzip
+import io
+import json
+import zlib
+from collections.abc import Iterator
+from pathlib import Path
+from typing import Any
+
+from swe17_jax.errors import Error, InputError, require
+from swe17_jax.jsonl import MAX_FILE_MB, parse_jsonl
+from swe17_jax.tasks.values import text_of
+
+Row = dict[str, Any]
+
+
+class Unsupported(Error):
+    """A sound row that we cannot run, as "a_word: the details". It is dropped; a bad row stops the import."""
+
+
+def read_rows(path: Path) -> Iterator[tuple[str, Row]]:
+    """Each row, and where it is. A null field counts as absent, as in rows exported from a table."""
+    data = _read(path)
+    start = data[:4096].removeprefix(b"\xef\xbb\xbf").lstrip()
+    first_line = start.partition(b"\n")[0].rstrip()
+    rows: Iterator[tuple[int, Any]]
+    if data.startswith(b"PAR1"):
+        unit, rows = "row", enumerate(_parquet(data, path), 1)
+    elif start.startswith(b"[") or first_line == b"{":
+        unit, rows = "row", enumerate(_json(data, path), 1)
+    else:
+        unit, rows = "line", parse_jsonl(io.BytesIO(data), str(path))
+    for number, row in rows:
+        where = f"{path}, {unit} {number}"
+        require(isinstance(row, dict), f"{where}: it must be an object, not {type(row).__name__}")
+        yield where, {field: value for field, value in row.items() if value is not None}
+
+
+def text(row: Row, field: str, default: str | None = None) -> str:
+    return text_of(row.get(field, default), field)
+
+
+def source(row: Row, field: str, default: str | None = None) -> str:
+    """Text whose line ends mean nothing, unlike a patch's."""
+    return text(row, field, default).replace("\r\n", "\n")
+
+
+def texts(row: Row, field: str, default: list[str] | None = None) -> list[str]:
+    """Tables often store a list as its JSON."""
+    value: Any = row.get(field, default)
+    require(value is not None, f"{field!r} is missing")
+    if isinstance(value, str):
+        with contextlib.suppress(ValueError, RecursionError):
+            value = json.loads(value)
+    require(isinstance(value, list), f"{field!r} must be a list or the JSON of one, not {value!r:.40}")
+    return [text_of(item, field) for item in value]
+
+
+def _read(path: Path) -> bytes:
+    limit = MAX_FILE_MB << 20
+    try:
+        _check_size(path.stat().st_size, path)
+        with open(path, "rb") as file:
+            stream = gzip.GzipFile(fileobj=file) if file.peek(2).startswith(b"\x1f\x8b") else file
+            data = stream.read(limit + 1)
+    except (EOFError, zlib.error, gzip.BadGzipFile) as error:
+        raise InputError(f"{path}: the gzip data is cut or damaged ({error})") from None
+    except OSError as error:
+        raise InputError(f"cannot read {path}: {error.strerror or error}") from None
+    _check_size(len(data), path)
+    return data
+
+
+def _check_size(size: int, path: Path) -> None:
+    require(size <= MAX_FILE_MB << 20, f"{path} is over the limit of {MAX_FILE_MB} MB, uncompressed")
+
+
+def _json(data: bytes, path: Path) -> list[Any]:
+    try:
+        value = json.loads(data.decode("utf-8-sig"))
+    except UnicodeDecodeError as error:
+        line = data.count(b"\n", 0, error.start) + 1
+        raise InputError(f"{path}, line {line}: not UTF-8; save the file as UTF-8") from None
+    except json.JSONDecodeError as error:
+        cause = f"{error.msg.removesuffix(' at')} at column {error.colno}"
+        raise InputError(f"{path}, line {error.lineno}: cut or invalid JSON ({cause})") from None
+    except (ValueError, RecursionError):
+        raise InputError(f"{path}: it is nested too deeply, or holds too long a number") from None
+    return value if isinstance(value, list) else [value]
+
+
+def _parquet(data: bytes, path: Path) -> Iterator[Row]:
+    import pyarrow
+    import pyarrow.parquet
+
+    try:
+        file = pyarrow.parquet.ParquetFile(io.BytesIO(data))
+        _check_size(sum(file.metadata.row_group(i).total_byte_size for i in range(file.num_row_groups)), path)
+        size = 0
+        for batch in file.iter_batches(batch_size=16):
+            size += batch.nbytes  # the count above has a repeated value only once
+            _check_size(size, path)
+            yield from batch.to_pylist()
+    except (pyarrow.ArrowException, OSError, UnicodeDecodeError) as error:
+        raise InputError(f"{path}: the Parquet data is cut or damaged ({error})") from None
