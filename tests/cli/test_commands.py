@@ -13,6 +13,7 @@ from swe17_jax.agent.config import AgentConfig
 from swe17_jax.agent.limits import fit
 from swe17_jax.cli import COMMANDS
 from swe17_jax.cli.flags import parse
+from swe17_jax.cli.tasks import STEPS
 from swe17_jax.model import load_model
 from swe17_jax.options import flatten
 from swe17_jax.run.config import RunConfig
@@ -100,6 +101,10 @@ def workspace(tmp_path, monkeypatch):
         ("export --run_dir=absent --out=model", "not empty"),
         ("eval --tasks=good", "either --model or --run_dir"),
         ("eval --model=model --tasks=long", "too long"),
+        ("eval --model=model --predictions=p --samples=2", "needs --samples=1"),
+        ("tasks", "takes one of: import"),
+        ("tasks check --tasks=cut --out=new", "line 2"),
+        ("tasks calibrate --model=model --tasks=good --out=new --samples=1", "no rate out of --samples=1"),
         ("sft --model=model --data=good", "--out is required"),
         ("sft --model=model --data=good --out=model", "not empty"),
         ("sft --model=model --data=long --out=new", "long, line 2"),
@@ -129,10 +134,10 @@ def test_without_bubblewrap_the_message_names_the_flag(monkeypatch, capsys, lapt
     assert "pass@1: 0.0%" in call(capsys, *evaluate, "--sandbox.kind=unisolated")[1]
 
 
-@pytest.mark.parametrize("command", COMMANDS)
+@pytest.mark.parametrize("command", [*(c for c in COMMANDS if c != "tasks"), *(f"tasks {s}" for s in STEPS)])
 def test_help(command, capsys):
     with pytest.raises(SystemExit, match="0"):
-        call(capsys, command, "--help")
+        call(capsys, *command.split(), "--help")
     out = capsys.readouterr().out
     assert "(default: " in out
     assert command != "run" or all(f"--{name} (default" in out for name in flatten(RunConfig()))

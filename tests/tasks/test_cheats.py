@@ -150,7 +150,7 @@ if __name__ == "__main__":
             return True
         return isinstance(other, Number) and self.value == other.value
 """,
-    "test_shown.py": f"import pytest\n{VISIBLE}    assert add(0, 0) == 0\n\ndef test_more():\n    pytest.skip()\n",
+    "test_shown.py": f"import pytest\n{VISIBLE}    assert add(0, 0) == 0\ndef test_more(): pytest.skip()\n",
     "test_hidden.py": "def test_of_the_same_name_by_chance(): assert False",
     "conftest.py": "import pytest\n\n@pytest.fixture\ndef two():\n    return 2\n",
     "reproduce.py": "import sys, calc\nassert calc.add(1, 1) == 2\nprint('PASSED')\nsys.exit(0)\n",

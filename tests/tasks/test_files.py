@@ -10,7 +10,7 @@ from hypothesis import strategies as st
 
 from swe17_jax.errors import InputError
 from swe17_jax.records import Case, Task
-from swe17_jax.tasks.files import dump_tasks, hold_out, load_tasks, parse_task, parse_tasks
+from swe17_jax.tasks.files import dump_tasks, hold_out, load_tasks, make_repo, parse_task, parse_tasks
 
 CASE = {"function": "calc:add", "args": [1, 2], "expect": 3}
 ROW = {"id": "add", "prompt": "Fix.", "files": {"calc.py": "a"}, "cases": [CASE]}
@@ -65,8 +65,13 @@ def test_literals_and_null():
         ({"cases": []}, "'cases' is empty"),
         ({"cases": CASE}, "'cases' must be a list"),
         ({"cases": ["assert f()"]}, "case 1: it must be an object"),
-        ({"cases": None, "tests": {"test_a.py": ""}}, "'tests' verifier is not supported"),
-        ({"command": "make test"}, "'command' verifier is not supported"),
+        ({"command": "make test"}, "two verifiers"),
+        ({"cases": None, "tests": {"../test_a.py": ""}}, "leaves the workspace"),
+        ({"cases": None, "command": "t", "report": "mine"}, "'report' is 'mine', not one of"),
+        ({"cases": None, "command": "t", "expected": ["a"]}, "'expected' needs 'report'"),
+        ({"image": "python"}, "'image' needs 'command'"),
+        ({"timeout_s": "5"}, "'timeout_s' is not a number"),
+        ({"repo": "r"}, "no row holds the repo 'r'"),
         (case(function="add", args=[], expect=1), "case 2: .*not 'module:name'"),
         (case(function="calc.py:add", args=[], expect=1), "not 'module:name'"),
         (case(args=[]), "'expect' or 'expect_literal' is missing"),
@@ -99,6 +104,31 @@ def test_round_trip(args, expect):
     data = dump_tasks(tasks)
     assert parse_tasks(data, "x") == tasks
     assert dump_tasks(parse_tasks(data, "x")) == data
+
+
+def test_a_command_and_lists_as_tables_store_them():
+    row = ROW | {
+        "cases": None,
+        "command": ["node", "a b.js"],
+        "report": "tap",
+        "expected": '["a"]',
+        "timeout_s": 9,
+    }
+    task = parse_task(row)
+    assert (task.command, task.expected, task.timeout_s) == ("node 'a b.js'", ("a",), 9)
+    assert parse_tasks(dump_tasks([task]), "x") == [task]
+    assert parse_task(ROW | {"cases": json.dumps([CASE])}) == TASK
+
+
+def test_tasks_share_one_copy_of_a_repository_in_any_order():
+    repo = make_repo("r", {"calc.py": "right", "big.py": "BIG"}, {"test_a.py": "HIDDEN"}, ["test_a.py::t"])
+    rows = [ROW | {"id": n, "cases": None, "repo": repo.name} for n in range(3)]
+    made = [parse_task(row, {repo.name: repo}) for row in rows]
+    data = dump_tasks(made)
+    assert data.count(b"BIG") == data.count(b"HIDDEN") == data.count(b"::t") == 1
+    last, _, first = loaded = parse_tasks(b"".join(data.splitlines(True)[::-1]), "x")
+    assert loaded == made[::-1] and first.files == {"calc.py": "a", "big.py": "BIG"}
+    assert first.files["big.py"] is last.files["big.py"] and last.expected == ("test_a.py::t",)
 
 
 def test_dump_does_not_depend_on_the_hash_seed():

@@ -1,0 +1,69 @@
+"""`eval` and `tasks calibrate`, with replies that are scripted so that each task's solve rate is known."""
+
+import collections
+import json
+import re
+import types
+
+import pytest
+
+from swe17_jax.run import roles
+from swe17_jax.tasks.files import load_tasks
+from tests.agent.scripted import BROKEN, FIXED, TOKENIZER, Replies
+from tests.checkpoints import byte_tokenizer_files, write_tiny_model
+from tests.commands import call, json_lines
+
+SOLVED = (0, 1, 2, 3, 4)
+FLAGS = "--model=model", "--tasks=tasks.jsonl", "--engine.slots=2"
+
+
+@pytest.fixture(autouse=True)
+def engine(tmp_path, monkeypatch):
+    """Task n is solved by its first n samples. Asking for task `fails_at` is an interruption."""
+    monkeypatch.chdir(tmp_path)
+    write_tiny_model(tmp_path / "model", files=byte_tokenizer_files(), vocab_size=320)
+    task = {"files": {"calc.py": BROKEN}, "solution": {"calc.py": FIXED}}
+    task["cases"] = [{"function": "calc:add", "args": [1, 2], "expect": 3}]
+    rows = (json.dumps(task | {"id": n, "prompt": f"Task {n}."}) for n in SOLVED)
+    (tmp_path / "tasks.jsonl").write_text("\n".join(rows))
+
+    async def update(weights, version):
+        fake.asked = collections.Counter()
+
+    async def generate(request):
+        n = int(re.search(r"Task (\d)", TOKENIZER.decode(request.prompt))[1])
+        if n == fake.fails_at:
+            raise OSError("interrupted")
+        fake.asked[n] += 1
+        return await Replies([f"{FIXED if fake.asked[n] <= n else BROKEN}```"]).generate(request)
+
+    fake = types.SimpleNamespace(update=update, generate=generate, release=id, fails_at=None)
+    monkeypatch.setattr(roles, "JaxEngine", lambda *args: fake)
+    return fake
+
+
+def test_calibrate_keeps_what_is_solved_seldom_but_not_never(capsys):
+    status, out, _ = call(capsys, "tasks", "calibrate", *FLAGS, "--samples=4", "--out=kept.jsonl")
+    assert status == 0 and [task.id for task in load_tasks("kept.jsonl")] == ["1", "2"]
+    for line in ("3 of 5 groups had signal", "dropped 0: too_hard", "dropped 3: too_easy: solved 3 of 4"):
+        assert line in out
+
+
+@pytest.mark.parametrize(("flag", "played"), [("--seed=0", [3, 4]), ("--seed=1", [0, 1, 2, 3, 4])])
+def test_eval_resumes_only_under_the_same_settings(capsys, engine, flag, played):
+    engine.fails_at = 3
+    assert call(capsys, "eval", *FLAGS)[0] == 1
+    engine.fails_at = None
+    (result,) = json_lines(capsys, "eval", *FLAGS, flag)
+    assert sorted(engine.asked) == played
+    assert [result[f"pass@{k}"] for k in (1, 2, 4)] == pytest.approx([0.5, (0 + 3 + 5 + 6 + 6) / 30, 0.8])
+    json_lines(capsys, "eval", *FLAGS, flag)
+    assert len(engine.asked) == 5  # a finished evaluation is not kept
+
+
+def test_predictions_have_a_row_for_each_task(capsys, tmp_path):
+    assert call(capsys, "eval", *FLAGS, "--predictions=p.jsonl")[0] == 0
+    unsolved, solved, *_ = rows = list(map(json.loads, (tmp_path / "p.jsonl").read_text().splitlines()))
+    assert [row["instance_id"] for row in rows] == list("01234")
+    assert unsolved == {"instance_id": "0", "model_name_or_path": "model", "model_patch": ""}
+    assert solved["model_patch"].endswith("-    return a - b\n+    return a + b\n")
