@@ -98,6 +98,7 @@ def _write_root(path):
     with tarfile.open(path, "w", dereference=True) as tar:
         for place, source in {**programs, **{os.path.normpath(file): file for file in same}}.items():
             tar.add(source, place)
+        tar.add(compiled, recursive=False)  # Python looks for it even if those modules are built in
         for name in ("python", "python3"):
             link = tarfile.TarInfo(f"usr/local/bin/{name}")
             link.type, link.linkname = tarfile.SYMTYPE, BASE

@@ -45,7 +45,7 @@ def command(workspace: str, tmp: str, tools: Mapping[str, str], toolchains: tupl
 def _read_only_mounts(toolchains: tuple[str, ...]) -> tuple[str, ...]:
     # Only the interpreter's libraries: its prefix may be a home folder, or hold other conda environments.
     python = [interpreter.BASE, *(os.path.join(sys.base_prefix, lib) for lib in ("lib", sys.platlibdir))]
-    java = Path("/etc").glob("java*")  # a JDK's own folder links to its settings there
+    java = map(str, Path("/etc").glob("java*"))  # a JDK's own folder links to its settings there
     args: list[str] = []
     mounted: list[Path] = []
     for path in map(Path, [*toolchains, *_SYSTEM, *java, *python]):

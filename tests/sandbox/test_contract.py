@@ -39,7 +39,7 @@ def host(tmp_path, monkeypatch):
 
 @pytest.fixture
 def make(kind, host):
-    config, task = kind
+    config, task = dataclasses.replace(kind[0], timeout_s=60), kind[1]
     with contextlib.ExitStack() as stack:
         yield lambda **limits: stack.enter_context(
             contextlib.closing(open_sandbox(dataclasses.replace(config, **limits), task))
