@@ -39,7 +39,7 @@ def call_cases(sandbox: Sandbox, cases: Sequence[Case], changed: Sequence[str]) 
     for case, line in zip(cases, lines, strict=False):
         if line in ("exception", "syntax_error"):
             return line
-        if not _passes(case, line):
+        if not passes(case, line):
             return "wrong_answer"
     if outcome.timed_out:
         return "timeout"
@@ -53,20 +53,20 @@ def _runner() -> str:
     return inspect.getsource(call_runner)
 
 
-def _passes(case: Case, line: str) -> bool:
+def passes(case: Case, line: str) -> bool:
     words = line[1:].split(" ")
     # Equal values have equally many words, so the task, not the candidate, bounds the work done here.
     # (A complex number and the real number that it equals differ by two.)
     if not line.startswith("=") or len(words) > 3 * (call_runner.encode(case.expect).count(" ") + 1):
         return False
     try:
-        return _equal(_decode(iter(words)), case.expect, case.literal)
+        return _equal(decode(iter(words)), case.expect, case.literal)
     except (ValueError, TypeError, LookupError, OverflowError, RecursionError, StopIteration):
         return False
 
 
-def _decode(words: Iterator[str]) -> Any:
-    """The inverse of `call_runner.encode`. The text is untrusted, which rules out marshal and literal_eval."""
+def decode(words: Iterator[str]) -> Any:
+    """The inverse of `call_runner.encode`. Untrusted text rules out marshal and literal_eval."""
     word = next(words)
     letter, rest = word[0], word[1:]
     match letter:
@@ -80,7 +80,7 @@ def _decode(words: Iterator[str]) -> Any:
             return bytes.fromhex(rest).decode("utf-8", "surrogatepass")
         case "b":
             return bytes.fromhex(rest)
-    items = [_decode(words) for _ in range(int(rest))]
+    items = [decode(words) for _ in range(int(rest))]
     return (
         complex(*items)
         if letter == "c"
