@@ -31,7 +31,8 @@ from swe17_jax.tasks.files import dump_tasks, hold_out
 from swe17_jax.tokenizer import Tokenizer
 
 SEEDS, ARMS, STEPS, SAMPLES = (0, 1, 2), ("off", "alternating", "always"), 40, 64
-LIMITS = AgentConfig(max_turns=5, context=192, max_tokens=14, observation_tokens=4, summary_tokens=1)
+# Truncation reserves no room for a summary, so all five turns fit one context.
+LIMITS = AgentConfig(max_turns=5, context=192, max_tokens=14, observation_tokens=4, compaction="truncate")
 PLUGIN = f"{__file__}:Workshop"
 HEAD = "def f(a, b, c):\n    return "
 CODE = {
@@ -97,6 +98,7 @@ def warm_start(folder, tasks, seed):
         texts = phrases + [f"{task.prompt}\n{task.solution['main.py'].removeprefix(HEAD)}" for task in tasks]
         files = small_model.model_files(texts, vocab_size=512, pieces=r"\b[abc2-9]\b|\n+")
         examples = demonstrate(LIMITS, Chat(Tokenizer(files), Workshop, False), demonstrator, tasks * 8)
+        assert len(examples) == len(tasks) * 8, "an episode outgrew its context, and forgot what it had tried"
         write_model(
             folder, files, config_of(files), small_model.teach(files, examples, 400, 16, seed, DeviceConfig())
         )

@@ -106,7 +106,7 @@ def play_tasks(config: PlayConfig, with_patches: bool = False) -> Played:
     require(config.run_dir or config.version == LATEST, "--version needs --run_dir")
     require(config.samples >= 1, "--samples must be at least 1")
     tasks = load_tasks(config.tasks) if config.tasks else None
-    check_sandbox(config.sandbox)
+    check_sandbox(config.sandbox, tasks or ())
     if config.run_dir:
         store = open_store(config.run_dir)
         run = read_stored(store, config.run_dir)

@@ -124,7 +124,7 @@ def _create(store: Store, config: RunConfig) -> Params:
     kind = environment(config)
     tasks, eval_tasks = choose_tasks(config)
     if config.tasks or config.eval_tasks:
-        check_sandbox(config.sandbox)
+        check_sandbox(config.sandbox, tasks + eval_tasks)
     files = hub.read_files(config.model) if config.model else MODELS[config.preset].files()
     model = hub.config_of(files)
     limits = fit(

@@ -75,11 +75,14 @@ class Workspace:
     def _opened(self) -> Sandbox:
         if self._sandbox is None:
             task = self._task
-            sandbox = self._sandbox = self._open_sandbox(task)
-            set_up(sandbox, task)
-            texts = self._texts(sandbox) if task.image or task.files_patch else task.files.items()
-            self._start = {path: _hash(text) for path, text in texts}
-            write_files(sandbox, self._written)
+            with contextlib.ExitStack() as on_failure:
+                sandbox = on_failure.enter_context(contextlib.closing(self._open_sandbox(task)))
+                set_up(sandbox, task)
+                texts = self._texts(sandbox) if task.image or task.files_patch else task.files.items()
+                self._start = {path: _hash(text) for path, text in texts}
+                write_files(sandbox, self._written)
+                on_failure.pop_all()
+            self._sandbox = sandbox
         return self._sandbox
 
     def _texts(self, sandbox: Sandbox) -> Iterator[tuple[str, str]]:
@@ -114,7 +117,9 @@ def originals(sandbox: Sandbox, paths: Iterable[str]) -> dict[str, str]:
 
 def write_files(sandbox: Sandbox, changes: Mapping[str, str | None]) -> None:
     if gone := [path for path, text in changes.items() if text is None]:
-        sandbox.run(["xargs", "-0", "rm", "-rf", "--"], stdin="\0".join(gone))
+        outcome = sandbox.run(["xargs", "-0", "rm", "-rf", "--"], stdin="\0".join(gone))
+        if outcome.exit_code:
+            raise SandboxError(f"cannot delete files in the sandbox: {outcome.stderr.strip()[-300:]}")
     for path, text in changes.items():
         if text is not None:
             sandbox.write(path, text)

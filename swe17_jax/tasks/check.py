@@ -31,7 +31,7 @@ def check(config: CheckConfig) -> None:
     require(config.repeats >= 1, "--repeats must be at least 1")
     stage.check_output(config.out, config.tasks)
     tasks = load_tasks(config.tasks)
-    check_sandbox(config.sandbox)
+    check_sandbox(config.sandbox, tasks)
     journal = stage.open_journal(config.out, ("check", config.repeats, config.sandbox))
     judge = functools.partial(check_task, sandbox=config.sandbox, repeats=config.repeats)
     stage.conclude(stage.judge_all("Checking", tasks, judge, journal), config.out, journal)

@@ -12,7 +12,7 @@ Pair = tuple[frozenset[object], tuple[object, ...]]
 
 # As in `f(1, 2) == 3`, `f(1, 2) should return 3`, and a doctest's two lines.
 _EXAMPLE = re.compile(
-    r"\w\((.{1,500}?)\)`?"
+    r"\w\((?!\))(.{1,500}?)\)`?"
     r"(?: ?(?:==|=>|->|➞|=|should (?:return|be)|returns|is) |\n[ \t]{0,40}(?=\S))`?(.{1,500})"
 )
 _BASE_CASES = frozenset((-1, 0, 1, 2, "", None))

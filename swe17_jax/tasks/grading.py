@@ -71,6 +71,7 @@ class Verifier:
                 path: text
                 for path, text in changes.items()
                 if path not in hidden and (path in solution or cheats.is_source(path))
+                if text is not None or path in before
             }
             stale = (
                 [path for path in sandbox.files() if suites.is_report(task, path)] if task.report_file else []
@@ -141,6 +142,10 @@ class Verifier:
                 # From a file: a script on stdin is eaten by the first command that reads it.
                 argv = ["bash", "-c", 'cat >"$TMPDIR/solve.sh" && bash "$TMPDIR/solve.sh"']
                 outcome = workspace.run(argv, stdin=task.solution_command)
+                if outcome.exit_code == NOT_FOUND:
+                    raise SandboxError(
+                        f"task {task.id!r} needs a program that is missing: {outcome.stderr[-300:]}"
+                    )
                 if outcome.timed_out:
                     raise BrokenTask("its solution_command times out")
             try:

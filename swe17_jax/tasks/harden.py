@@ -54,7 +54,7 @@ def harden(config: HardenConfig) -> None:
     require(config.tasks, "--tasks is missing")
     stage.check_output(config.out, config.tasks)
     tasks = load_tasks(config.tasks)
-    check_sandbox(config.sandbox)
+    check_sandbox(config.sandbox, tasks)
     journal = stage.open_journal(config.out, dataclasses.replace(config, tasks="", out=""))
     verdicts = stage.judge_all("Hardening", tasks, functools.partial(harden_task, config=config), journal)
     total = stage.totals(verdicts)

@@ -37,7 +37,7 @@ def grade_file(config: GradeConfig) -> None:
             submissions.append((row.get("id"), *_parse(row, tasks)))
         except InputError as error:
             raise InputError(f"{config.submissions}, line {number}: {error}") from None
-    check_sandbox(config.sandbox)
+    check_sandbox(config.sandbox, [task for _, task, _ in submissions])
     journal = Journal.in_cache(("grade", config))
 
     def judge(submission: tuple[Any, Task, Changes]) -> dict[str, Any]:

@@ -27,7 +27,8 @@ from tests.commands import call, finish, json_lines, start
 
 EVERY_STEP = """step reward/mean entropy mismatch_kl ratio/masked_frac kept/mean kept/singleton_frac
 kept/capped_frac staleness/mean groups/stale groups/no_signal episode/tokens episode/turns episode/compactions
-episode/errors episode/cheat_frac budget/active grad_norm sync/delta_frac sync/pause_s time/step_s time/wait_s"""
+episode/errors episode/cheat_frac budget/active grad_norm sync/delta_frac sync/pause_s
+time/step_s time/wait_s"""
 
 
 @pytest.fixture(scope="module")

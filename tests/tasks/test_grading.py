@@ -89,7 +89,10 @@ def test_expected_values_and_the_solution_stay_outside(monkeypatch):
 
 
 def test_an_interpreter_that_cannot_start_is_not_a_score(monkeypatch):
-    monkeypatch.setattr(LocalSandbox, "python", "/usr/bin/no-such-python")
+    real = LocalSandbox.run
+    monkeypatch.setattr(
+        LocalSandbox, "run", lambda self, argv, stdin: real(self, ["no-such-python", *argv[1:]])
+    )
     with pytest.raises(SandboxError, match="did not start"):
         grade(ADD, {}, CONFIG)
 
@@ -142,10 +145,10 @@ VALUES = st.recursive(
 @settings(derandomize=True, deadline=None, database=None)
 @given(VALUES)
 def test_values_cross_unchanged(value):
-    assert calls._decode(iter(call_runner.encode(value).split(" "))) == value
+    assert calls.decode(iter(call_runner.encode(value).split(" "))) == value
 
 
 @settings(derandomize=True, deadline=None, database=None)
 @given(st.lists(st.sampled_from(["", "n", "l1", "d1", "e1", "c2", "t9", "l-1", "x0", "sff", "f1p9999"])))
 def test_malformed_results_are_wrong_answers(words):
-    assert not calls._passes(Case("m:f", (), [7, 8, 9]), "=" + " ".join(words))
+    assert not calls.passes(Case("m:f", (), [7, 8, 9]), "=" + " ".join(words))
