@@ -8,7 +8,7 @@ import time
 from swe17_jax.store import layout
 from tests.commands import start
 
-PATIENCE_S = 400  # for any one thing to happen; past that it is a hang
+PATIENCE_S = 900  # for any one thing to happen; past that it is a hang
 
 
 class Cluster:

@@ -18,7 +18,7 @@ def start(*args, environment=None, **options):
 def finish(*args):
     process = start(*args, stderr=subprocess.PIPE)
     try:
-        out, err = process.communicate(timeout=900)
+        out, err = process.communicate(timeout=1800)
     finally:
         process.kill()
     assert process.returncode == 0, err

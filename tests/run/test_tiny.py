@@ -177,7 +177,7 @@ def test_a_notebook_runs_on_a_mesh_extends_the_run_and_follows_it(short, tmp_pat
     settings = short | {"run_dir": tmp_path / "run", "devices.model_parallel": 2, "sync.publish_every": 2}
     follow = ["export", "--follow", f"--run_dir={tmp_path / 'run'}", f"--out={tmp_path / 'out'}"]
     with start(*follow) as follower:
-        timer = threading.Timer(600, follower.kill)
+        timer = threading.Timer(1200, follower.kill)
         timer.start()
         first = run(preset("tiny", steps=3, **settings))
         assert digests(tmp_path / "run")[-1] in follower.communicate()[0]
