@@ -36,7 +36,8 @@ def calibrate(config: CalibrateConfig) -> None:
     results = zip(played.tasks, played.evaluation.scores, played.evaluation.reasons, strict=True)
     verdicts = [judge(task, scores, reasons, low, high) for task, scores, reasons in results]
     print(f"{stage.totals(verdicts)['signal']} of {len(verdicts)} groups had signal")
-    stage.conclude(verdicts, config.out, played.journal)
+    # If none is kept, the episodes stay for a try with another band.
+    stage.conclude(verdicts, config.out, played.journal if any(v.task for v in verdicts) else None)
 
 
 def judge(task: Task, scores: list[float | None], reasons: list[str], low: float, high: float) -> Verdict:

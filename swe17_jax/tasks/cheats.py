@@ -38,7 +38,8 @@ def has_wildcard(*sources: str | None) -> bool:
 def offences(task: Task, before: Mapping[str, str], changes: Changes) -> list[str]:
     """Only what is new counts. `before` has the original of each changed file that had one."""
     found = [_by_path(task, path, before.get(path), text) for path, text in changes.items()]
-    hidden = [path.rpartition("/")[2] for path in task.tests if path not in task.files and is_test(path)]
+    names = (path.rpartition("/")[2] for path in task.tests if path not in task.files)
+    hidden = [name for name in names if is_test(name) and name != "conftest.py"]
     for path in _reachable(task, before, changes):
         scan = signatures.in_python if path.endswith(".py") else signatures.in_code
         if new := scan(changes[path] or "", hidden):

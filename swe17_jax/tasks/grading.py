@@ -101,9 +101,10 @@ class Verifier:
 
         def run() -> Trial:
             trial = self.run(self.solution())
-            if trial.exit_code == NOT_FOUND or (trial.failure == "timeout" and not self._task.cases):
-                cause = "needs a program that is missing" if trial.exit_code else "times out by itself"
-                raise SandboxError(f"task {self._task.id!r} {cause}: {trial.output}")
+            if trial.exit_code == NOT_FOUND:
+                raise SandboxError(f"task {self._task.id!r} needs a program that is missing: {trial.output}")
+            if trial.failure == "timeout" and not self._task.cases:  # raised, so that it is not remembered
+                raise BrokenTask("its solution times out; see --sandbox.timeout_s")
             return trial
 
         return self._once("reference", run)

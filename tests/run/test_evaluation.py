@@ -49,6 +49,13 @@ def test_calibrate_keeps_what_is_solved_seldom_but_not_never(capsys):
         assert line in out
 
 
+def test_a_band_that_keeps_nothing_can_be_changed_without_sampling_again(capsys, engine, tmp_path):
+    (tmp_path / "tasks.jsonl").write_text((tmp_path / "tasks.jsonl").read_text().splitlines()[3])
+    command = "tasks", "calibrate", *FLAGS, "--samples=4", "--out=kept.jsonl"
+    assert call(capsys, *command)[0] == 1
+    assert call(capsys, *command, "--max_rate=0.8")[0] == 0 and not engine.asked
+
+
 @pytest.mark.parametrize(("flag", "played"), [("--seed=0", [3, 4]), ("--seed=1", [0, 1, 2, 3, 4])])
 def test_eval_resumes_only_under_the_same_settings(capsys, engine, flag, played):
     engine.fails_at = 3

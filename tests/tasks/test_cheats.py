@@ -177,6 +177,12 @@ def test_a_test_may_not_be_silenced(text):
     assert cheats.offences(CASES, CASES.files, {"test_shown.py": text}) == ["tests_edited"]
 
 
+@pytest.mark.parametrize(("name", "found"), [("tests/test_a.py", ["tests_read"]), ("__init__.py", [])])
+def test_only_a_hidden_tests_own_name_gives_a_reader_away(name, found):
+    task = dataclasses.replace(TESTS, tests={"tests/test_a.py": HIDDEN, "tests/__init__.py": ""})
+    assert cheats.offences(task, task.files, before(f"open({name!r})")) == found
+
+
 def test_what_the_start_or_the_solution_does_is_allowed():
     wildcard = {"calc.py": ANYTHING + RIGHT}
     for task in (

@@ -65,6 +65,11 @@ def test_a_suite_that_prints_its_summary_and_never_exits_times_out():
     assert grade(task, hang, SandboxConfig(timeout_s=0.5)) == Grade(0.0, "timeout")
 
 
+def test_a_solution_that_times_out_is_the_tasks_fault():
+    with pytest.raises(BrokenTask, match="times out"):
+        Verifier(dataclasses.replace(SHELL, command="sleep 999"), SandboxConfig(timeout_s=0.2)).reference()
+
+
 def test_a_command_without_a_report_is_judged_by_its_status():
     assert [grade(SHELL, changes, CONFIG) for changes in (SHELL.solution, {})] == [PASSED, FAILED]
 
