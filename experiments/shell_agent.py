@@ -30,7 +30,7 @@ from swe17_jax.train.learner import Learner, OptimizerConfig
 from swe17_jax.train.packing import from_segment
 from swe17_jax.train.step import rl_loss
 
-MODEL, TASKS, SAMPLES = "HuggingFaceTB/SmolLM2-360M-Instruct", 24, 2
+MODEL, TASKS, SAMPLES = "HuggingFaceTB/SmolLM2-360M-Instruct", 12, 2
 LIMITS = AgentConfig(max_turns=4, context=768, max_tokens=96, observation_tokens=96, summary_tokens=64)
 COMMANDS = []
 
