@@ -22,10 +22,6 @@ _REFUSALS = {
 }
 
 
-class LinkError(InputError):
-    """The path is a symbolic link."""
-
-
 def check_files(files: Mapping[str, str]) -> None:
     """Raises InputError unless these files can all be written to one workspace."""
     for path, text in files.items():
@@ -110,6 +106,5 @@ def _open(root: str, path: str, mode: str) -> Iterator[IO[bytes]]:
                 yield file
     except OSError as error:
         if error.errno in _REFUSALS:
-            kind = LinkError if error.errno == errno.ELOOP else InputError
-            raise kind(f"{path!r} {_REFUSALS[error.errno]}") from None
+            raise InputError(f"{path!r} {_REFUSALS[error.errno]}") from None
         raise SandboxError(f"cannot use {path!r} in the workspace {root}: {error.strerror}") from error

@@ -8,7 +8,9 @@ import xxhash
 from swe17_jax.errors import BrokenTask, InputError, SandboxError, require
 from swe17_jax.protocols import Outcome, Sandbox
 from swe17_jax.records import Changes, Task
+from swe17_jax.sandbox.config import SandboxConfig
 from swe17_jax.sandbox.folder import check_files
+from swe17_jax.sandbox.opening import open_sandbox
 
 MAX_CHANGED_MB = 64
 NOT_FOUND = 127  # a shell's status for a program that is not there
@@ -105,6 +107,14 @@ def set_up(sandbox: Sandbox, task: Task) -> None:
         raise BrokenTask(f"its files cannot be written: {error}") from None
     if task.files_patch:
         apply_patch(sandbox, task.files_patch)
+
+
+@contextlib.contextmanager
+def at_start(config: SandboxConfig, task: Task) -> Iterator[Sandbox]:
+    """A fresh sandbox that is set up for the task."""
+    with contextlib.closing(open_sandbox(config, task)) as sandbox:
+        set_up(sandbox, task)
+        yield sandbox
 
 
 def originals(sandbox: Sandbox, paths: Iterable[str]) -> dict[str, str]:

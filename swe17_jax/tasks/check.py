@@ -1,15 +1,14 @@
 """`tasks check`: keeps the tasks whose reward can be trusted."""
 
-import contextlib
 import dataclasses
 import functools
 from collections.abc import Iterator
 
-from swe17_jax.errors import InputError, require
+from swe17_jax.errors import require
 from swe17_jax.options import option
 from swe17_jax.records import Changes, Task
-from swe17_jax.sandbox import SandboxConfig, check_sandbox, open_sandbox
-from swe17_jax.sandbox.workspace import set_up
+from swe17_jax.sandbox import SandboxConfig, check_sandbox
+from swe17_jax.sandbox.workspace import at_start, originals
 from swe17_jax.tasks import stage
 from swe17_jax.tasks.files import load_tasks
 from swe17_jax.tasks.grading import Verifier
@@ -62,11 +61,8 @@ def _faults(task: Task, sandbox: SandboxConfig, repeats: int) -> Iterator[str]:
 def _leaks(task: Task, solution: Changes, config: SandboxConfig) -> Iterator[str]:
     visible = dict(task.files)
     if task.image or task.files_patch:
-        with contextlib.closing(open_sandbox(config, task)) as sandbox:
-            set_up(sandbox, task)
-            for path in sandbox.files():
-                with contextlib.suppress(InputError):
-                    visible[path] = sandbox.read(path)
+        with at_start(config, task) as sandbox:
+            visible |= originals(sandbox, sandbox.files())
     for path in visible:
         if ".git" in path.split("/") or path.endswith((".bundle", ".pack")):
             yield f"history_visible: {path} is in the workspace"

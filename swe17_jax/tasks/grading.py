@@ -5,14 +5,21 @@ import contextlib
 import dataclasses
 import functools
 import threading
-from collections.abc import Callable, Iterator, Sequence
+from collections.abc import Callable, Sequence
 from typing import Any, TypeVar
 
 from swe17_jax.errors import BrokenTask, InputError, SandboxError
 from swe17_jax.protocols import Sandbox
 from swe17_jax.records import CHEAT, Changes, Grade, Task
 from swe17_jax.sandbox import SandboxConfig, check_files, open_sandbox
-from swe17_jax.sandbox.workspace import NOT_FOUND, Workspace, apply_patch, originals, set_up, write_files
+from swe17_jax.sandbox.workspace import (
+    NOT_FOUND,
+    Workspace,
+    apply_patch,
+    at_start,
+    originals,
+    write_files,
+)
 from swe17_jax.tasks import calls, cheats, reports, suites, syntax
 from swe17_jax.tasks.examples import hard_coded
 from swe17_jax.tasks.suites import Trial
@@ -154,14 +161,10 @@ class Verifier:
             except InputError as error:
                 raise BrokenTask(f"with its solution, {error}") from None
 
-    @contextlib.contextmanager
-    def _sandbox(self) -> Iterator[Sandbox]:
+    def _sandbox(self) -> contextlib.AbstractContextManager[Sandbox]:
         task = self._task
         output_kb = calls.output_kb(task.cases) if task.cases else suites.OUTPUT_KB
-        config = dataclasses.replace(self._config, output_kb=output_kb)
-        with contextlib.closing(open_sandbox(config, task)) as sandbox:
-            set_up(sandbox, task)
-            yield sandbox
+        return at_start(dataclasses.replace(self._config, output_kb=output_kb), task)
 
     def _once(self, name: str, learn: Callable[[], T]) -> T:
         with self._learning:

@@ -1,6 +1,5 @@
 """`tasks harden`: attacks each verifier, adds cases that mend it, and drops the tasks that stay weak."""
 
-import contextlib
 import dataclasses
 import functools
 import itertools
@@ -10,8 +9,8 @@ from collections.abc import Callable, Iterator, Mapping
 from swe17_jax.errors import require
 from swe17_jax.options import option
 from swe17_jax.records import Changes, Task
-from swe17_jax.sandbox import SandboxConfig, check_sandbox, open_sandbox
-from swe17_jax.sandbox.workspace import originals, set_up
+from swe17_jax.sandbox import SandboxConfig, check_sandbox
+from swe17_jax.sandbox.workspace import at_start, originals
 from swe17_jax.tasks import attacks, cheats, mutants, stage
 from swe17_jax.tasks.files import load_tasks
 from swe17_jax.tasks.grading import Verifier
@@ -131,8 +130,7 @@ def _describe(path: str, bug: Mutant) -> str:
 def _start(task: Task, solution: Changes, config: SandboxConfig) -> Mapping[str, str]:
     if not (task.image or task.files_patch):
         return {path: task.files[path] for path in solution if path in task.files}
-    with contextlib.closing(open_sandbox(config, task)) as sandbox:
-        set_up(sandbox, task)
+    with at_start(config, task) as sandbox:
         return originals(sandbox, solution)
 
 

@@ -1,13 +1,12 @@
 """Rows of the predictions file that SWE-bench's own harness reads."""
 
-import contextlib
 import difflib
 import io
 import json
 
 from swe17_jax.records import Changes, Task
-from swe17_jax.sandbox import SandboxConfig, open_sandbox
-from swe17_jax.sandbox.workspace import originals, set_up
+from swe17_jax.sandbox import SandboxConfig
+from swe17_jax.sandbox.workspace import at_start, originals
 
 
 def prediction(task: Task, model: str, patch: str) -> str:
@@ -16,8 +15,7 @@ def prediction(task: Task, model: str, patch: str) -> str:
 
 def patch_of(task: Task, changes: Changes, config: SandboxConfig) -> str:
     """A diff that `git apply` takes."""
-    with contextlib.closing(open_sandbox(config, task)) as sandbox:
-        set_up(sandbox, task)
+    with at_start(config, task) as sandbox:
         before = originals(sandbox, changes)
     return "".join(_diff(p, before.get(p), new) for p, new in sorted(changes.items()) if before.get(p) != new)
 

@@ -2,7 +2,6 @@
 
 import ast
 import collections
-import contextlib
 import dataclasses
 import inspect
 import json
@@ -15,8 +14,8 @@ from typing import Any
 
 from swe17_jax.errors import InputError, SandboxError
 from swe17_jax.records import Case, Changes, Task
-from swe17_jax.sandbox import SandboxConfig, open_sandbox
-from swe17_jax.sandbox.workspace import set_up, write_files
+from swe17_jax.sandbox import SandboxConfig
+from swe17_jax.sandbox.workspace import at_start, write_files
 from swe17_jax.tasks import batch_runner, call_runner, calls, inputs, preconditions, syntax, values
 from swe17_jax.tasks.mutants import in_turns
 
@@ -110,8 +109,7 @@ class Bench:
         }
         # Each call has a limit of its own, so the sandbox's is only a last resort.
         config = dataclasses.replace(self._config, timeout_s=600, output_kb=256 << 10)
-        with contextlib.closing(open_sandbox(config, self._task)) as sandbox:
-            set_up(sandbox, self._task)
+        with at_start(config, self._task) as sandbox:
             write_files(sandbox, self._solution)
             argv = ["env", f"PYTHONHASHSEED={hash_seed}", sandbox.python, "-P", "-S", "-B", "-c", _RUNNERS[0]]
             outcome = sandbox.run(argv, stdin=marshal.dumps(request).hex())
