@@ -8,6 +8,7 @@ import argparse
 import dataclasses
 import json
 import platform
+import subprocess
 import sys
 import tempfile
 from pathlib import Path
@@ -30,6 +31,7 @@ def machine() -> dict[str, Any]:
 def main() -> None:
     parser = argparse.ArgumentParser(description=__doc__, formatter_class=argparse.RawTextHelpFormatter)
     parser.add_argument("rows", nargs="*", metavar="ROW", help=", ".join(ROWS))
+    parser.add_argument("--random_weights", action="store_true", help="SmolLM2's shape, with no download")
     parser.add_argument("--repeats", type=int, default=3)
     parser.add_argument("--out", type=Path, default=Path(__file__).parents[1] / "results/speed.json")
     args = parser.parse_args()
@@ -40,13 +42,16 @@ def main() -> None:
 
     raw_path = args.out.with_name(f"{args.out.stem}_raw.json")
     raw = json.loads(raw_path.read_text()) if raw_path.exists() else {}
-    with tempfile.NamedTemporaryFile("w", suffix=".json") as workload:
-        json.dump(dataclasses.asdict(work := make_workload()), workload)
-        workload.flush()
+    with tempfile.TemporaryDirectory() as folder:
+        model, workload = f"{folder}/model" if args.random_weights else "", Path(folder, "workload.json")
+        if model:  # in another process, or this one would hold the accelerator
+            subprocess.run([sys.executable, "-m", "experiments.bench.random_model", model], check=True)
+        workload.write_text(json.dumps(dataclasses.asdict(work := make_workload(model))))
         for name in dict.fromkeys(ROWS[row].contest for row in args.rows or ROWS):
             print(f"Contest {name}", file=sys.stderr)
-            figures = contest(CONTESTS[name], workload.name, args.repeats)
-            raw[name] = {"machine": machine(), "dtype": work.dtype, "contenders": figures}
+            figures = contest(CONTESTS[name], str(workload), args.repeats)
+            setting = {"machine": machine(), "dtype": work.dtype, "random_weights": args.random_weights}
+            raw[name] = setting | {"contenders": figures}
             ratios = [{"name": n, "ratio": ratio(row, raw), "target": row.target} for n, row in ROWS.items()]
             raw_path.write_text(json.dumps(raw, indent=1) + "\n")
             args.out.write_text(json.dumps(ratios, indent=1) + "\n")

@@ -18,7 +18,7 @@ from swe17_jax.engine.config import EngineConfig
 from swe17_jax.engine.jax_engine import JaxEngine
 from swe17_jax.model import hub
 from swe17_jax.model.transformer import Params
-from swe17_jax.records import Episode, Group, Request, Samples, Segment, Stop
+from swe17_jax.records import Episode, Group, Request, Samples, Segment, Stop, Task
 from swe17_jax.rollout.play import derive_seed
 from swe17_jax.run import preset
 from swe17_jax.run.roles import rl_learner
@@ -108,12 +108,18 @@ class Workload:
         return await self.play(engine, 0)
 
 
-def make_workload() -> Workload:
+def repair_text(task: Task) -> str:
+    return f"{task.prompt}\n\n```python\n{task.files['main.py']}```\n\nThe fixed function:\n\n```python\n"
+
+
+def make_workload(folder: str = "") -> Workload:
     """The prompts are the first built-in repairs, of different functions, that have the right length."""
-    folder = huggingface_hub.snapshot_download(MODEL, allow_patterns=["*.json", "*.txt", "*.safetensors"])
+    folder = folder or huggingface_hub.snapshot_download(
+        MODEL, allow_patterns=["*.json", "*.txt", "*.safetensors"]
+    )
     tokenizer, found = tokenizers.Tokenizer.from_file(f"{folder}/tokenizer.json"), {}
     for task in repair_tasks()[0]:
-        text = f"{task.prompt}\n\n```python\n{task.files['main.py']}```\n\nThe fixed function:\n\n```python\n"
+        text = repair_text(task)
         if len(ids := tokenizer.encode(text, add_special_tokens=False).ids) == PROMPT_TOKENS:
             found.setdefault(task.family, (ids, text))
     prompts, texts = zip(*[*found.values()][:PROMPTS], strict=True)
