@@ -63,6 +63,7 @@ def main() -> None:
     parser.add_argument("--repeats", type=int, default=2)
     parser.add_argument("--timeout_s", type=float, default=20.0)
     args = parser.parse_args()
+    args.out.parent.mkdir(parents=True, exist_ok=True)
     results = json.loads(args.out.read_text()) if args.out.exists() else {}
     for name in args.sets:
         results[name] = measure(args.data / SETS[name], SandboxConfig(timeout_s=args.timeout_s), args.repeats)

@@ -40,6 +40,7 @@ def main() -> None:
     if args.repeats < 1:
         parser.error("--repeats must be at least 1")
 
+    args.out.parent.mkdir(parents=True, exist_ok=True)
     raw_path = args.out.with_name(f"{args.out.stem}_raw.json")
     raw = json.loads(raw_path.read_text()) if raw_path.exists() else {}
     with tempfile.TemporaryDirectory() as folder:
