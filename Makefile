@@ -1,6 +1,8 @@
 PYTHON ?= python3
 VENV ?= .venv
 SUDO := $(if $(filter 0,$(shell id -u)),,sudo)
+# Many images set this. Each of the tests' many processes would then compile all that it imports.
+unexport PYTHONDONTWRITEBYTECODE
 
 .PHONY: run ablations figures bench test test-slow test-vllm lint bubblewrap podman chromium
 
@@ -46,8 +48,8 @@ $(VENV)/.installed: pyproject.toml | $(VENV)/bin/pip
 	touch $@
 
 $(VENV)/.installed-test: pyproject.toml | $(VENV)/bin/pip
-	$(VENV)/bin/pip install -e '.[test]'
-	$(VENV)/bin/pip install --no-deps --upgrade --target $(VENV)/share/trl 'trl==1.20.*'  # for its chat templates
+	$(VENV)/bin/pip install --no-compile -e '.[test]'  # most of torch and transformers is never imported
+	$(VENV)/bin/pip install --no-compile --no-deps --upgrade --target $(VENV)/share/trl 'trl==1.20.*'  # for its chat templates
 	# Where the TPU compiler cannot be had, its test is skipped. Unpinned, pip would try every older JAX.
 	-$(VENV)/bin/pip install "jax[tpu]==$$($(VENV)/bin/python -c 'import jax; print(jax.__version__)')"
 	touch $@ $(VENV)/.installed

@@ -10,7 +10,7 @@ jax.config.update("jax_platforms", "cpu")
 jax.config.update("jax_num_cpu_devices", 8)
 
 # The longest files start first, so that neither worker is left with one at the end.
-_LONGEST = ("test_apart.py", "test_tiny.py", "test_pod.py", "test_meshes.py", "test_step.py", "test_long.py")
+_LONGEST = ("test_apart.py", "test_tiny.py", "test_meshes.py", "test_engine.py", "test_step.py")
 # These train for long, or hold the bits of the programs that users get.
 _OPTIMISED = ("test_tiny.py", "test_long.py", "test_released.py", "test_jax_engine.py", "test_compiling.py")
 
