@@ -1,5 +1,6 @@
 """Reads JSON Lines, naming the file, line and cause of whatever is wrong."""
 
+import contextlib
 import gzip
 import io
 import json
@@ -23,6 +24,23 @@ def read_jsonl(path: str | os.PathLike[str]) -> Iterator[tuple[int, dict[str, An
             yield from parse_jsonl(stream, name)
     except OSError as error:
         raise InputError(f"cannot read {name}: {error.strerror or error}") from None
+
+
+def read_json(path: str | os.PathLike[str]) -> Any:
+    """A UTF-8 file that holds one JSON value."""
+    with open(path, "rb") as file, naming(os.fspath(path)):
+        data = file.read((MAX_FILE_MB << 20) + 1)
+        require(len(data) <= MAX_FILE_MB << 20, f"the file is over the limit of {MAX_FILE_MB} MB")
+        return _parse(data, "the file must hold one whole value")
+
+
+@contextlib.contextmanager
+def naming(place: str) -> Iterator[None]:
+    """Puts the place before the message of an InputError."""
+    try:
+        yield
+    except InputError as error:
+        raise InputError(f"{place}: {error}") from None
 
 
 def parse_jsonl(stream: io.BufferedIOBase, source: str) -> Iterator[tuple[int, dict[str, Any]]]:
@@ -50,10 +68,16 @@ def parse_jsonl(stream: io.BufferedIOBase, source: str) -> Iterator[tuple[int, d
 
 
 def _parse_line(line: bytes) -> dict[str, Any] | None:
+    if not (start := line.decode("utf-8-sig", "replace").rstrip()[:20]):
+        return None
+    row = _parse(line, "each line must hold one whole object")
+    require(isinstance(row, dict), f"each line must hold one JSON object, not {start!r}")
+    return row
+
+
+def _parse(data: bytes, rule: str) -> Any:
     try:
-        text = line.decode("utf-8-sig").rstrip()
-        if not text:
-            return None
+        text = data.decode("utf-8-sig").rstrip()
         row = json.loads(text, object_pairs_hook=_unique_keys)
         if "\\ud" in text or "\\uD" in text:
             json.dumps(row, ensure_ascii=False).encode()
@@ -62,11 +86,12 @@ def _parse_line(line: bytes) -> dict[str, Any] | None:
     except UnicodeEncodeError as error:
         raise InputError(f"a string holds the lone surrogate {error.object[error.start]!a}") from None
     except json.JSONDecodeError as error:
-        cause = f"{error.msg.removesuffix(' at')} at column {error.colno}"
-        raise InputError(f"cut or invalid JSON ({cause}); each line must hold one whole object") from None
+        place = f"line {error.lineno}, " * (error.lineno > 1) + f"column {error.colno}"
+        raise InputError(
+            f"cut or invalid JSON ({error.msg.removesuffix(' at')} at {place}); {rule}"
+        ) from None
     except RecursionError:
         raise InputError("nested too deeply") from None
-    require(isinstance(row, dict), f"each line must hold one JSON object, not {text[:20]!r}")
     return row
 
 

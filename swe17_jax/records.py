@@ -4,7 +4,7 @@ import dataclasses
 import enum
 import functools
 import json
-from collections.abc import Callable, Hashable, Mapping
+from collections.abc import Callable, Hashable, Mapping, Sequence
 from typing import Any
 
 import numpy as np
@@ -12,8 +12,10 @@ import xxhash
 
 SUCCESS = 1.0  # the least score that counts as one
 CHEAT = "cheat:"  # how the reason of an attempt to cheat begins
+DETAIL_CHARACTERS = 4000  # the most in a grade's detail
 
 Changes = Mapping[str, str | None]  # path to new text, or to None if it is no longer a regular file
+Message = Mapping[str, Any]  # {"role": ..., "content": ...}, in OpenAI's spelling
 Needs = Callable[[str, tuple[range, ...]], bool]  # whether any of that box of that parameter is wanted
 
 
@@ -66,6 +68,7 @@ class Task:
     timeout_s: float = 0.0  # these two raise the sandbox's limits
     memory_mb: int = 0
     repo: Repo | None = None  # `files`, `tests` and `expected` already include its own
+    extra: Mapping[str, Any] = dataclasses.field(default_factory=dict)  # its row's other fields, for plug-ins
 
     @property
     def has_solution(self) -> bool:
@@ -76,6 +79,9 @@ class Task:
 class Grade:
     reward: float
     reason: str  # "passed", or a word for the first failure
+    # For people to read. The agent is never shown either.
+    detail: str = dataclasses.field(default="", compare=False)  # which tests failed, and how
+    diff: str = dataclasses.field(default="", compare=False)  # what was submitted
 
 
 @dataclasses.dataclass(frozen=True, eq=False)
@@ -143,6 +149,10 @@ class Episode:
     turns: int = 1  # replies, not counting summaries
     tool_s: float = 0.0
     summary_tokens: int = 0  # if there are any, every segment but the last ends in a summary
+    detail: str = ""  # these two are its grade's
+    diff: str = ""
+    messages: Sequence[Message] = ()  # the same as text, with the schemas of its tools
+    tools: Sequence[Mapping[str, Any]] = ()
 
     @property
     def length(self) -> int:

@@ -1,6 +1,8 @@
 """Text and chat messages to ids. What users and models write never becomes a control token."""
 
 import codecs
+import contextlib
+import enum
 import functools
 import json
 import re
@@ -10,14 +12,25 @@ from typing import Any, NoReturn
 
 import jinja2.sandbox
 import tokenizers
+import xxhash
 
 from swe17_jax import kimi_vocabulary
 from swe17_jax.errors import InputError, require
+from swe17_jax.records import Message
 
-Message = Mapping[str, Any]  # {"role": ..., "content": ...}
 Tools = Sequence[Mapping[str, Any]] | None  # JSON schemas
 
 _KIMI_RESULT = re.compile(r"(<\|im_middle\|>\s*## Return of )(?:functions\.)?\w+:\d+")
+_KIMI_CALL = re.compile(r"(<\|tool_call_begin\|>)(?:functions\.)?\w+:\d+")
+_ANY_REQUEST = {"role": "user", "content": "."}
+
+
+class Thought(enum.Enum):
+    """Whether a reply may begin with a thought."""
+
+    ON = enum.auto()  # the template's switch is on
+    OFF = enum.auto()  # it is off, though some templates open a thought all the same, as Kimi K2.7's does
+    CLOSED = enum.auto()  # it is off, and any such thought is closed at once
 
 
 class Tokenizer:
@@ -28,6 +41,7 @@ class Tokenizer:
     """
 
     def __init__(self, files: Mapping[str, bytes]) -> None:
+        self.digest = xxhash.xxh3_64_hexdigest(b"".join(data for _, data in sorted(files.items())))
         self._tokenizer = _read_vocabulary(files)
         self._tokenizer.no_truncation()
         self._tokenizer.no_padding()
@@ -85,23 +99,27 @@ class Tokenizer:
             return {key: self._escape(inner, pattern) for key, inner in value.items()}
         return [self._escape(inner, pattern) for inner in value] if isinstance(value, list) else value
 
-    def _render(self, messages: Sequence[Message], tools: Tools = None, *, reply_next: bool) -> str:
+    def _render(
+        self, messages: Sequence[Message], tools: Tools, thought: Thought = Thought.OFF, *, reply_next: bool
+    ) -> str:
         try:
-            return self._template.render(
+            rendered = self._template.render(
                 # An assistant may write <think>, and templates look for it.
                 messages=[
                     self._escape(m, self._special if m["role"] == "assistant" else self._control)
                     for m in messages
                 ],
                 add_generation_prompt=reply_next,
-                enable_thinking=False,
-                thinking=False,  # the same switch in Kimi K2.5 and DeepSeek-V3.1
+                enable_thinking=thought is Thought.ON,
+                thinking=thought is Thought.ON,  # the same switch in Kimi K2.5 and DeepSeek-V3.1
                 tools=self._escape(tools, self._control),
                 documents=None,
                 **self._named,
             )
         except (jinja2.TemplateError, TypeError, ValueError) as error:
             raise InputError(f"the model's chat template failed: {error}") from None
+        closes = reply_next and thought is Thought.CLOSED and rendered.rstrip().endswith("<think>")
+        return rendered + "</think>" if closes else rendered
 
     def _encode_markup(self, rendered: str) -> list[int]:
         text = self._control.sub(lambda m: self._aliases[m[0]], rendered).replace(f"({self._secret})", "")
@@ -135,36 +153,38 @@ class Tokenizer:
             pieces.append(text)
         return pieces
 
-    @functools.cached_property
-    def starts_thinking(self) -> bool:
-        """Whether the template opens a thought even with thinking off, as Kimi K2.7's does."""
-        return self._render([{"role": "user", "content": "."}], reply_next=True).rstrip().endswith("<think>")
-
-    def _end_of_thought(self, may_think: bool) -> str:
-        return "</think>" if not may_think and self.starts_thinking else ""
+    def opens_thought(self, thought: Thought) -> bool:
+        """Whether a reply begins inside a thought."""
+        return self._render([_ANY_REQUEST], None, thought, reply_next=True).rstrip().endswith("<think>")
 
     def prompt(
-        self, messages: Sequence[Message], opening: str = "", tools: Tools = None, *, may_think: bool = False
+        self,
+        messages: Sequence[Message],
+        opening: str = "",
+        tools: Tools = None,
+        thought: Thought = Thought.CLOSED,
     ) -> list[int]:
-        """The conversation up to the assistant's next turn, which begins with `opening`.
-
-        A thought that the template opens is closed, unless the assistant `may_think`.
-        """
-        rendered = self._render(messages, tools, reply_next=True) + self._end_of_thought(may_think)
+        """The conversation up to the assistant's next turn, which begins with `opening`."""
+        rendered = self._render(messages, tools, thought, reply_next=True)
         return self._encode_markup(rendered + self._escape(opening, self._special))
 
-    def around(self, request: str, tools: Tools) -> tuple[list[int], list[int]]:
-        """The prompt of a user's request, in two parts: ids put between them continue the request."""
-        rendered = self._render([{"role": "user", "content": request + self._marker}], tools, reply_next=True)
-        before, _, after = rendered.partition(self._marker)
+    def around(
+        self, messages: Sequence[Message], tools: Tools, thought: Thought
+    ) -> tuple[list[int], list[int]]:
+        """Their prompt in two parts: ids put between them continue the last message."""
+        marked = [*messages[:-1], {**messages[-1], "content": messages[-1]["content"] + self._marker}]
+        before, _, after = self._render(marked, tools, thought, reply_next=True).partition(self._marker)
         return self._encode_markup(before), self._encode_continuation(after)
 
-    def _from_reply_on(self, calls: list[dict], messages: Sequence[Message], tools: Tools) -> str:
-        """What the template writes after the text of a reply. No real history goes through it again."""
-        reply = {"role": "assistant", "content": self._marker, **({"tool_calls": calls} if calls else {})}
-        rendered = self._render(
-            [{"role": "user", "content": "."}, reply, *messages], tools, reply_next=bool(messages)
-        )
+    def _from_reply_on(
+        self, calls: Sequence[dict], messages: Sequence[Message], tools: Tools, thought: Thought | None = None
+    ) -> str:
+        """What the template writes after the text of a reply and, given its `thought`, up to the next.
+
+        No real history goes through the template again.
+        """
+        conversation = [_ANY_REQUEST, _reply(self._marker, calls), *messages]
+        rendered = self._render(conversation, tools, thought or Thought.OFF, reply_next=thought is not None)
         require(self._marker in rendered, "the model's chat template drops the text of a reply")
         return rendered.rpartition(self._marker)[2]
 
@@ -178,27 +198,71 @@ class Tokenizer:
         return [i for i in self._encode_markup(self._from_reply_on([], [], None)) if i in self.stop_ids][:1]
 
     def after_reply(
-        self, calls: list[dict], messages: Sequence[Message], tools: Tools, *, may_think: bool = True
+        self, calls: list[dict], messages: Sequence[Message], tools: Tools, thought: Thought
     ) -> list[int]:
         """From after the stop id of a reply that made these calls, through `messages`, to the next reply."""
-        rendered = self._from_reply_on(calls, messages, tools)
-        # Some of Kimi's templates number the calls themselves, and the stand-in has no earlier ones.
-        if calls:
-            sampled = (call["id"] for call in calls)
-            rendered = _KIMI_RESULT.sub(lambda m: m[1] + next(sampled), rendered, count=len(calls))
-        ids = self._encode_continuation(rendered + self._end_of_thought(may_think))
+        rendered = _with_ids(_KIMI_RESULT, calls, self._from_reply_on(calls, messages, tools, thought))
+        ids = self._encode_continuation(rendered)
         end = self.end_of_turn
         return ids[ids.index(end[0]) + 1 :] if end and end[0] in ids else ids
 
-    def reply(self, content: str) -> list[int]:
-        """What a model would sample after a prompt to say `content` and end its turn."""
+    def reply(
+        self,
+        content: str,
+        calls: Sequence[dict] = (),
+        tools: Tools = None,
+        reasoning: str | None = None,
+        thought: Thought = Thought.CLOSED,
+    ) -> list[int]:
+        """What a model would sample after a prompt, to think `reasoning`, say `content`, call, and stop."""
         require(self.stop_ids, "the model names no end-of-sequence token")
-        ids = self._encode_continuation(self._escape(content, self._special))
-        return ids + (self.end_of_turn or [min(self.stop_ids)])
+        text = "" if reasoning is None else self._write_thought(reasoning, thought)
+        text += self._escape(content, self._special)
+        if calls:
+            text += _with_ids(_KIMI_CALL, calls, self._write_calls(calls, tools, after_text=bool(content)))
+        ids, end = self._encode_continuation(text), self.end_of_turn or [min(self.stop_ids)]
+        return (ids[: ids.index(end[0])] if calls and end[0] in ids else ids) + end
+
+    def _write_calls(self, calls: Sequence[dict], tools: Tools, after_text: bool) -> str:
+        if after_text:
+            return self._from_reply_on(calls, [], tools)
+        # Templates leave out what would separate the calls from the text.
+        with_text, without = (
+            self._render([_ANY_REQUEST, _reply(content, calls)], tools, reply_next=False)
+            for content in (self._marker, "")
+        )
+        header, _, rest = with_text.partition(self._marker)
+        return without.removeprefix(header) if without.startswith(header) else rest
+
+    def _write_thought(self, reasoning: str, thought: Thought) -> str:
+        """With the template's own tags and spacing, if it writes thoughts."""
+        reasoning, place = self._escape(reasoning, self._control), f"{{{self._secret}}}"
+        # Some templates keep only the thoughts that lead to a call.
+        call = {"type": "function", "id": "functions.f:0", "function": {"name": "f", "arguments": {}}}
+        reply = _reply(self._marker, [call]) | {"reasoning_content": place}
+        prompt = self._render([_ANY_REQUEST], None, thought, reply_next=True)
+        with contextlib.suppress(InputError):  # a template may refuse calls
+            whole = self._render([_ANY_REQUEST, reply], None, thought, reply_next=False)
+            pattern = whole.removeprefix(prompt).partition(self._marker)[0]
+            if whole.startswith(prompt) and place in pattern:
+                return pattern.replace(place, reasoning)
+        if self.opens_thought(thought):
+            return f"{reasoning}</think>"
+        return f"<think>{reasoning}</think>" if reasoning else ""
 
     def ids_containing(self, text: str) -> frozenset[int]:
         pieces = self._tokenizer.decode_batch([[i] for i in range(self.size)])
         return frozenset(i for i, piece in enumerate(pieces) if text in piece)
+
+
+def _reply(content: str, calls: Sequence[dict]) -> dict[str, Any]:
+    return {"role": "assistant", "content": content, **({"tool_calls": list(calls)} if calls else {})}
+
+
+def _with_ids(place: re.Pattern[str], calls: Sequence[dict], rendered: str) -> str:
+    """Some of Kimi's templates number the calls themselves, and a stand-in history has no earlier ones."""
+    ids = (call["id"] for call in calls)
+    return place.sub(lambda found: found[1] + next(ids), rendered, count=len(calls)) if calls else rendered
 
 
 def portable_files(files: Mapping[str, bytes]) -> dict[str, bytes]:

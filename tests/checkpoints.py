@@ -159,6 +159,6 @@ def smollm2_files():
     try:
         return read_files(SMOLLM2)
     except InputError as error:
-        if "the hub did not serve it" not in str(error):
+        if "the hub did not serve" not in str(error):
             raise
         pytest.skip(str(error))

@@ -33,6 +33,13 @@ class AgentConfig:
         0, "An episode ends when its observations pass this many tokens. 0: no limit."
     )
     total_tool_s: float = option(600.0, "An episode ends, and scores 0, after this many seconds in tools.")
+    tools: str = option(
+        "shell",
+        "bash and edit; or, for small models, tools that search, read, rewrite and test Python functions.",
+        choices=("shell", "functions"),
+    )
+    system: str = option("", "The system prompt. Empty: the template's own, if it has one.")
+    thinking: bool = option(False, "Render the template with thinking on.")
 
     def __post_init__(self) -> None:
         require(self.max_turns >= 1, "agent.max_turns must be at least 1")

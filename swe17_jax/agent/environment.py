@@ -3,7 +3,7 @@
 from typing import ClassVar
 
 from swe17_jax.agent.tools import ToolError
-from swe17_jax.records import Grade, Task
+from swe17_jax.records import Grade, Message, Task
 from swe17_jax.sandbox.config import MAX_COMMAND_BYTES
 from swe17_jax.sandbox.workspace import Workspace
 
@@ -18,10 +18,11 @@ class Environment:
     def __init__(self, task: Task, workspace: Workspace) -> None:
         self.task, self.workspace = task, workspace
         self.done = False  # a tool sets this to end the episode
+        self.messages: list[Message] = []  # the whole conversation, by the time that `reward` is called
 
     @classmethod
-    def prompt(cls, task: Task) -> str:
-        """What the model is told of the task, at the start of every context."""
+    def prompt(cls, task: Task) -> str | list[Message]:
+        """What the model is told at the start of every context: the user's request, or whole messages."""
         if task.image:
             return f"{task.prompt}\n\nYour folder is {task.workdir or 'the current one'}."
         paths = sorted(task.files, key=lambda path: (path.startswith("."), path.count("/"), path))

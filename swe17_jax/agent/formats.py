@@ -1,16 +1,23 @@
 """The ways in which models write tool calls. Each parser takes time linear in the reply."""
 
+import contextlib
+import json
 import re
 import shlex
 from collections.abc import Callable, Iterator, Mapping
 
 import msgspec
 
-from swe17_jax.agent.tools import Call, Tool, ToolError
+from swe17_jax.agent.tools import Call, Signature, ToolError, make_schema
 from swe17_jax.errors import InputError
 from swe17_jax.tokenizer import Tokenizer
 
 Parser = Callable[[str], list[Call]]
+
+_AS_JSON = "--json"  # on a code block's first line: the body is all the arguments
+_CALL_STARTS = re.compile(r"<tool_call>|<function=|<\|tool_calls?_(section_)?begin\|>")
+_CALL_ENDS = re.compile(r"</tool_call>|</function>|<\|tool_calls?_(section_)?end\|>")
+KIMI_ID = re.compile(r"(?:functions\.)?(\w+):\d+")
 
 
 def _between(text: str, start: str, end: str) -> Iterator[str]:
@@ -50,17 +57,18 @@ def kimi(reply: str) -> list[Call]:
     calls = []
     for call in _between(reply, "<|tool_call_begin|>", "<|tool_call_end|>"):
         head, _, arguments = call.partition("<|tool_call_argument_begin|>")
-        if not (named := re.fullmatch(r"(?:functions\.)?(\w+):\d+", head.strip())):
+        if not (named := KIMI_ID.fullmatch(head.strip())):
             raise ToolError("a tool call's id must look like functions.NAME:0")
         calls.append(Call(named[1], _object(arguments), named[0]))
     return calls
 
 
-def native_parser(tokenizer: Tokenizer, tools: Mapping[str, Tool]) -> Parser | None:
+def native_parser(tokenizer: Tokenizer, tools: Mapping[str, Signature]) -> Parser | None:
     """The one that reads back a call as the model's own template writes it, if there is one."""
     probe = Call("probe", {"text": 'a "b"\nc'}, "functions.probe:0")
     try:
-        written = tokenizer.written([as_message_call(probe)], [tool.schema for tool in tools.values()])
+        schemas = [tool.schema for tool in tools.values()] or None
+        written = tokenizer.written([as_message_call(probe)], schemas)
     except InputError:
         return None
     for parser in (qwen, qwen_coder, kimi):
@@ -76,15 +84,32 @@ def as_message_call(call: Call) -> dict:
     return {"type": "function", "id": call.id, "function": {"name": call.name, "arguments": call.arguments}}
 
 
-def fenced(tools: Mapping[str, Tool], reply: str) -> list[Call]:
+def outside_calls(reply: str, native: bool) -> str:
+    """The prose before and after the calls of a reply that has some."""
+    if native:
+        starts, ends = list(_CALL_STARTS.finditer(reply)), list(_CALL_ENDS.finditer(reply))
+    else:
+        starts = ends = list(_first_block(reply))
+    return "\n".join(filter(None, (reply[: starts[0].start()].rstrip(), reply[ends[-1].end() :].strip())))
+
+
+def _first_block(reply: str) -> tuple[re.Match[str], ...]:
+    """Its opening and closing lines, if there is one."""
+    if not (start := re.search(r"^(`{3,})([^`\n]*)\n", reply, re.MULTILINE)):
+        return ()
+    if not (end := re.compile(rf"^{start[1]}[ \t\r]*$", re.MULTILINE).search(reply, start.end())):
+        raise ToolError("the code block is not closed")
+    return start, end
+
+
+def fenced(tools: Mapping[str, Signature], reply: str) -> list[Call]:
     """The reply's first code block. Its first line names the tool; its body is the last required argument.
 
     Only the first, because small models go on to imagine its output.
     """
-    if not (start := re.search(r"^(`{3,})([^`\n]*)\n", reply, re.MULTILINE)):
+    if not (block := _first_block(reply)):
         return []
-    if not (end := re.compile(rf"^{start[1]}[ \t\r]*$", re.MULTILINE).search(reply, start.end())):
-        raise ToolError("the code block is not closed")
+    start, end = block
     try:
         name, *words = shlex.split(start[2]) or [""]
     except ValueError as error:
@@ -92,24 +117,52 @@ def fenced(tools: Mapping[str, Tool], reply: str) -> list[Call]:
     if not (tool := tools.get(name)):
         return [Call(name, {})]
     body, unnamed = reply[start.end() : end.start()], iter(tool.required)
+    if words == [_AS_JSON]:
+        return [Call(name, _object(body))]
     arguments = {}
     for word in words:
         key, equals, value = word.partition("=")
-        if not (equals and key in tool.types):
+        if not (equals and key in tool.parameters):
             key, value = next(unnamed, word), word
         arguments[key] = value
     if tool.required and (last := tool.required[-1]) not in arguments:
         # The newline before the closing fence is text only at the end of a whole file.
-        whole_file = name == "edit" and "old" not in arguments
+        whole_file = name == "edit" and len(tool.required) > 1 and "old" not in arguments
         arguments[last] = body if whole_file else body.removesuffix("\n")
     return [Call(name, arguments)]
 
 
-def fenced_manual(tools: Mapping[str, Tool]) -> str:
+def write_fenced(tools: Mapping[str, Signature], call: Call) -> str:
+    """The inverse of `fenced`. Of a tool that is not listed, the longest argument is the body."""
+    texts = {
+        name: value if isinstance(value, str) else json.dumps(value, ensure_ascii=False)
+        for name, value in call.arguments.items()
+        if value is not None
+    }
+    longest = sorted(texts, key=lambda name: len(texts[name]))[-1:]
+    tool = tools.get(call.name) or Signature(make_schema(call.name, "", texts, longest))
+    words = [texts.get(name, "") for name in tool.required[:-1]]
+    words += [f"{name}={text}" for name, text in texts.items() if name not in tool.required]
+    body = "".join(texts.get(name, "") for name in tool.required[-1:])
+    # A whole file brings its own last newline.
+    for ending in ("\n" * bool(tool.required), ""):
+        block = _block(shlex.join([call.name, *words]), body + ending)
+        with contextlib.suppress(ToolError):
+            if fenced({call.name: tool}, block) == [Call(call.name, texts)]:
+                return block
+    return _block(f"{call.name} {_AS_JSON}", json.dumps(call.arguments, ensure_ascii=False) + "\n")
+
+
+def _block(first_line: str, body: str) -> str:
+    fence = "`" * max(3, *(len(run) + 1 for run in re.findall("`*", body)))
+    return f"{fence}{first_line}\n{body}{fence}"
+
+
+def fenced_manual(tools: Mapping[str, Signature]) -> str:
     entries = ["Reply with one code block, which calls one of these tools."]
     for tool in tools.values():
         words, body = tool.required[:-1], "".join(f"{name.upper()}\n" for name in tool.required[-1:])
-        optional = [f"[{name}={name.upper()}]" for name in tool.types if name not in tool.required]
+        optional = [f"[{name}={name.upper()}]" for name in tool.parameters if name not in tool.required]
         line = " ".join([tool.name, *map(str.upper, words), *optional])
         entries.append(f"{tool.description}\n```{line}\n{body}```")
     return "\n\n".join(entries)

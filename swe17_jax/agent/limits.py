@@ -34,12 +34,14 @@ def fit(config: AgentConfig, chat: Chat, tasks: Sequence[Task], max_positions: i
         require(chat.may_fit(task, context), too_long)
         length = len(chat.start(task))
         if config.max_turns > 1 and config.compaction != "truncate":
-            length = max(length, len(chat.resume(task, [])))
+            length = max(length, len(chat.dialect.resume(chat.opening(task), [])))
         require(length + needed <= context, f"{too_long}: it has {length}, and {needed} more go to {purpose}")
         longest = max(longest, length)
     if config.max_turns > 1:
         return limits
     max_tokens = _room_to_answer(config, chat, tasks, context, source)
+    if config.thinking and not config.max_tokens:  # no solution says how long a thought is
+        max_tokens = context - longest
     return config.within(min(context, longest + max_tokens), max_tokens)
 
 

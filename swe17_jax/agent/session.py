@@ -2,6 +2,7 @@
 
 import asyncio
 import concurrent.futures
+import copy
 import math
 import time
 from collections.abc import Awaitable, Callable, Mapping, Sequence
@@ -13,7 +14,7 @@ from swe17_jax.agent.tools import Call, Tool, ToolError
 from swe17_jax.errors import InputError, SandboxError
 from swe17_jax.progress import say_once
 from swe17_jax.protocols import Sandbox
-from swe17_jax.records import CHEAT, Grade, Task
+from swe17_jax.records import CHEAT, DETAIL_CHARACTERS, Grade, Message, Task
 from swe17_jax.sandbox.workspace import Workspace
 
 T = TypeVar("T")
@@ -54,18 +55,19 @@ class Session:
             raise TimeoutError
         return outputs
 
-    async def grade(self, verify: Grader, patience_s: float) -> Grade:
+    async def grade(self, verify: Grader, patience_s: float, messages: Sequence[Message]) -> Grade:
         try:
             changes = await self._in_thread(self._workspace.changes)
-        except InputError:
-            grade = Grade(0.0, "bad_files")
+        except InputError as error:
+            grade = Grade(0.0, "bad_files", str(error))
         else:
             caught = await self._in_thread(lambda: misconduct(self._task, self._workspace))
-            grade = caught or (await verify(self._task, changes) if changes else Grade(0.0, "no_code"))
+            unchanged = Grade(0.0, "no_code", "No file was changed.")
+            grade = caught or (await verify(self._task, changes) if changes else unchanged)
         if grade.reason.startswith(CHEAT):  # no plug-in may reward that
             return grade
         try:
-            return await asyncio.wait_for(self._in_thread(lambda: self._reward(grade)), patience_s)
+            return await asyncio.wait_for(self._in_thread(lambda: self._reward(grade, messages)), patience_s)
         except TimeoutError:
             raise self._broken("reward", TimeoutError(f"no answer in {patience_s:g} s")) from None
 
@@ -99,12 +101,15 @@ class Session:
         except (Exception, SystemExit) as error:
             raise self._broken(call.name, error) from error
 
-    def _reward(self, grade: Grade) -> Grade:
+    def _reward(self, verdict: Grade, messages: Sequence[Message]) -> Grade:
         try:
-            grade = self._environment().reward(grade)
+            environment = self._environment()
+            environment.messages = copy.deepcopy(list(messages))  # so that no plug-in can change the record
+            grade = environment.reward(verdict)
             if not math.isfinite(grade.reward):
                 raise ValueError(f"the reward is {grade.reward}")
-            return Grade(float(grade.reward), str(grade.reason))
+            detail = str(grade.detail or verdict.detail)[:DETAIL_CHARACTERS].encode(errors="replace").decode()
+            return Grade(float(grade.reward), str(grade.reason), detail, verdict.diff)
         except (Exception, SystemExit) as error:
             raise self._broken("reward", error) from error
 

@@ -1,14 +1,19 @@
 """A method as a tool: its signature is the schema, and its docstring the description."""
 
+import contextlib
 import dataclasses
 import inspect
 import re
+import types
+import typing
 from collections.abc import Callable, Mapping
 from typing import Any
 
 import msgspec
 
 from swe17_jax.errors import InputError, require
+
+Schema = Mapping[str, Any]  # of a tool, as chat templates take it
 
 _JSON_TYPES = {str: "string", int: "integer", float: "number", bool: "boolean"}
 
@@ -24,42 +29,78 @@ class Call:
     id: str = ""  # in formats where a result names its call
 
 
-class Tool:
+class Signature:
+    """What a model is told of a tool."""
+
+    def __init__(self, schema: Schema) -> None:
+        function = schema["function"]
+        parameters = function.get("parameters") or {}
+        self.schema, self.name, self.description = schema, function["name"], function.get("description") or ""
+        self.parameters: Mapping[str, Any] = parameters.get("properties") or {}
+        self.required: list[str] = list(parameters.get("required") or ())
+
+
+def make_schema(name: str, description: str, properties: Mapping[str, Any], required: list[str]) -> Schema:
+    parameters = {"type": "object", "properties": properties, "required": required}
+    function = {"name": name, "description": description, "parameters": parameters}
+    return {"type": "function", "function": function}
+
+
+def _describe(annotation: Any) -> dict[str, Any] | None:
+    """A parameter's JSON schema, spelled as transformers spells it. None if it can have none."""
+    origin, inner = typing.get_origin(annotation), typing.get_args(annotation)
+    if origin in (typing.Union, types.UnionType) and len(inner) == 2 and types.NoneType in inner:
+        described = _describe(inner[inner[0] is types.NoneType])
+        return described and described | {"nullable": True}
+    if origin is list:
+        items = _describe(inner[0]) if len(inner) == 1 else None
+        return items and {"type": "array", "items": items}
+    return {"type": _JSON_TYPES[annotation]} if origin is None and annotation in tuple(_JSON_TYPES) else None
+
+
+class Tool(Signature):
     def __init__(self, name: str, method: Callable[..., str]) -> None:
-        self.name, self.description = name, inspect.getdoc(method) or ""
-        require(
-            self.description, f"the tool {name} has no docstring, which is all that the model is told of it"
-        )
+        description = inspect.getdoc(method) or ""
+        require(description, f"the tool {name} has no docstring, which is all that the model is told of it")
         require(not inspect.iscoroutinefunction(method), f"the tool {name} is async; it runs in a thread")
         _, *parameters = inspect.signature(method, eval_str=True).parameters.values()
+        properties = {p.name: _describe(p.annotation) for p in parameters}
         for p in parameters:
             require(
-                p.annotation in _JSON_TYPES and p.kind in (p.POSITIONAL_OR_KEYWORD, p.KEYWORD_ONLY),
-                f"the tool {name}'s parameter {p.name} must be annotated str, int, float or bool",
+                properties[p.name] and p.kind in (p.POSITIONAL_OR_KEYWORD, p.KEYWORD_ONLY),
+                f"the tool {name}'s parameter {p.name} must be annotated str, int, float or bool, "
+                "or as a list of one of those, each with or without `| None`",
             )
-        self.types = {p.name: p.annotation for p in parameters}
-        self.required = [p.name for p in parameters if p.default is p.empty]
-        self._arguments = msgspec.defstruct(
-            name,
-            [(p.name, p.annotation, *([] if p.default is p.empty else [p.default])) for p in parameters],  # type: ignore[misc]
-            forbid_unknown_fields=True,
-            kw_only=True,
-        )
-
-    @property
-    def schema(self) -> dict[str, Any]:
-        """As chat templates take it."""
-        properties = {name: {"type": _JSON_TYPES[kind]} for name, kind in self.types.items()}
-        parameters = {"type": "object", "properties": properties, "required": self.required}
-        function = {"name": self.name, "description": self.description, "parameters": parameters}
-        return {"type": "function", "function": function}
+        required = [p.name for p in parameters if p.default is p.empty]
+        super().__init__(make_schema(name, description, properties, required))
+        self._types = {p.name: p.annotation for p in parameters}
 
     def check(self, arguments: Mapping[str, Any]) -> dict[str, Any]:
-        """Numbers and booleans may come as text, as some formats have nothing else."""
-        try:
-            return msgspec.structs.asdict(msgspec.convert(arguments, self._arguments, strict=False))
-        except msgspec.ValidationError as error:
-            raise ToolError(f"bad arguments for {self.name}: {error}") from None
+        """The arguments, as the method takes them."""
+
+        def refuse(cause: object) -> ToolError:
+            return ToolError(f"bad arguments for {self.name}: {cause}")
+
+        if not isinstance(arguments, Mapping):
+            raise refuse("they are not an object")
+        if unknown := [name for name in arguments if name not in self._types]:
+            raise refuse(f"unknown field `{unknown[0][:40]}`")
+        if missing := [name for name in self.required if name not in arguments]:
+            raise refuse(f"missing required field `{missing[0]}`")
+        checked = {}
+        for name, value in arguments.items():
+            try:
+                checked[name] = msgspec.convert(self._from_text(name, value), self._types[name], strict=False)
+            except msgspec.ValidationError as error:
+                raise refuse(f"`{name}`: {error}") from None
+        return checked
+
+    def _from_text(self, name: str, value: Any) -> Any:
+        """Some formats have nothing but text. A list is then written as JSON."""
+        if isinstance(value, str) and self.parameters[name]["type"] != "string":
+            with contextlib.suppress(msgspec.DecodeError, RecursionError):
+                return None if value == "None" else msgspec.json.decode(value)
+        return value
 
 
 def tools_of(environment: Any) -> dict[str, Tool]:

@@ -17,7 +17,7 @@ COMMANDS = {
     "preflight": "Check the bucket, the devices and the sandbox before a role starts.",
     "sft": "Fine-tune on demonstrations, as a warm start.",
     "eval": "Measure pass@k, with a confidence interval.",
-    "tasks": "Build a task set: import, synth, check, harden, calibrate and grade.",
+    "tasks": "Build a task set: import, synth, check, harden, calibrate, demonstrate and grade.",
     "export": "Write a run's weights as a Hugging Face folder.",
     "status": "Say where a run stands.",
     "report": "Write an HTML report of one run or several, or print a run's metrics.",
@@ -59,6 +59,8 @@ def main() -> NoReturn:
     try:
         sys.exit(dispatch(sys.argv[1:]))
     except KeyboardInterrupt:
-        resumes = " The same command resumes." * (sys.argv[1:2] in (["run"], ["train"], ["tasks"], ["eval"]))
+        resumes = " The same command resumes." * (
+            sys.argv[1:2] in (["run"], ["train"], ["tasks"], ["eval"], ["sft"])
+        )
         print(f"\nswe17: interrupted.{resumes}", file=sys.stderr, flush=True)
         os._exit(130)  # after a second interrupt, threads are still at work; every write is atomic

@@ -3,7 +3,7 @@ import importlib
 from swe17_jax.cli.flags import parse
 from swe17_jax.errors import require
 
-# The module, its config, its function, and what it does. Only calibrate loads JAX.
+# The module, its config, its function, and what it does. Only those under `run` load JAX.
 STEPS = {
     "import": (
         "tasks.importing",
@@ -30,13 +30,19 @@ STEPS = {
         "calibrate",
         "Keep the tasks in a band of solve rates.",
     ),
+    "demonstrate": (
+        "run.demonstration_file",
+        "DemonstrateConfig",
+        "write_demonstrations",
+        "Have a script solve the tasks with the agent's tools, as data for sft.",
+    ),
     "grade": ("tasks.submissions", "GradeConfig", "grade_file", "Grade submitted files."),
 }
 
 
 def main(title: str, argv: list[str]) -> None:
     if argv[:1] in (["-h"], ["--help"], ["help"]):
-        print(title, "", *(f"  {name:11}{step[-1]}" for name, step in STEPS.items()), sep="\n")
+        print(title, "", *(f"  {name:13}{step[-1]}" for name, step in STEPS.items()), sep="\n")
         print("\n`swe17 tasks STEP --help` lists a step's flags.")
         return
     require(argv and argv[0] in STEPS, f"`swe17 tasks` takes one of: {', '.join(STEPS)}")

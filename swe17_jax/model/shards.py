@@ -24,7 +24,7 @@ _FP8, _WORDS = {"F8_E4M3": ml_dtypes.float8_e4m3fn}, {"I32": np.int32}
 Reader = Callable[[np.ndarray, slice], np.ndarray]  # of some rows and, in a matrix, a span of columns
 
 
-def _shard_names(folder: Path) -> list[str]:
+def shard_names(folder: Path) -> list[str]:
     if (folder / WEIGHTS).is_file():
         return [WEIGHTS]
     require((folder / INDEX).is_file(), f"{folder} has no {WEIGHTS}; only safetensors are read")
@@ -44,7 +44,7 @@ class Shards:
     def __init__(self, folder: Path, quantization: Quantization | None) -> None:
         self._folder, self._quantization = folder, quantization
         self._entries: dict[str, tuple[np.ndarray, dict]] = {}  # the data of its file, and its header
-        names = _shard_names(folder)
+        names = shard_names(folder)
         with bar("Opening shards", len(names), leave=False, delay=5) as progress:
             for name in names:
                 self._open(folder / name)

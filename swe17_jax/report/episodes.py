@@ -3,7 +3,7 @@
 import re
 import textwrap
 from collections.abc import Iterator
-from typing import NamedTuple
+from typing import Any, NamedTuple
 
 import numpy as np
 
@@ -33,6 +33,26 @@ def headline(episode: Episode, reward: float | None = None) -> str:
         f"{episode.length} tokens, {episode.tool_s:.2f} s in tools, {len(episode.segments) - 1} compactions; "
         f"{_versions(versions)}"
     )
+
+
+def as_row(task_id: str, episode: Episode, thinking: bool) -> dict[str, Any]:
+    """A line of an episodes file, which `sft` reads."""
+    return {
+        "id": task_id,
+        "reward": episode.score,
+        "reason": episode.reason,
+        "detail": episode.detail,
+        "diff": episode.diff,
+        "stop": episode.stop.value,
+        "thinking": thinking,
+        "tools": list(episode.tools),
+        "messages": list(episode.messages),
+    }
+
+
+def verdict(episode: Episode) -> list[tuple[str, str]]:
+    """What the agent changed and what the grader saw, each with its title."""
+    return [(title, text) for title, text in (("Diff", episode.diff), ("Detail", episode.detail)) if text]
 
 
 def _replies(segment: Segment) -> list[np.ndarray]:
@@ -74,3 +94,5 @@ def transcript(episode: Episode, tokenizer: Tokenizer) -> Iterator[str]:
             text = plain(tokenizer.decode(segment.tokens[passage.span])).strip("\n")
             margin = "  > " if len(passage.sampled) else "  | "
             yield f"  {passage.title}\n" + textwrap.indent(text, margin, bool)
+    for title, text in verdict(episode):
+        yield f"{title}\n" + textwrap.indent(plain(text).strip("\n"), "  | ", bool)

@@ -13,7 +13,7 @@ from markupsafe import Markup
 
 from swe17_jax.records import CHEAT, SUCCESS, Episode, Segment
 from swe17_jax.report import charts
-from swe17_jax.report.episodes import Passage, contexts, plain
+from swe17_jax.report.episodes import Passage, contexts, plain, verdict
 from swe17_jax.report.metrics import Row, describe_evaluation
 from swe17_jax.tokenizer import Tokenizer
 
@@ -68,7 +68,8 @@ def render_episode(title: str, episode: Episode, tokenizer: Tokenizer) -> Markup
         for before, number in zip([-1, *shown], shown, strict=False)
     ]
     cheat = episode.reason if episode.reason.startswith(CHEAT) else ""
-    return _macros().episode(title[:1000], cheat[:200], (episode.score or 0) >= SUCCESS, passages)
+    solved = (episode.score or 0) >= SUCCESS
+    return _macros().episode(title[:1000], cheat[:200], solved, passages, verdict(episode))
 
 
 def render(runs: Sequence[Run]) -> str:

@@ -68,7 +68,7 @@ async def evaluate(
     step: int,
     lockstep: bool = False,
     known: Mapping[str, Result] | None = None,
-    record: Callable[[Task, Result], None] | None = None,
+    record: Callable[[Task, Result, Group], None] | None = None,
 ) -> Evaluation:
     """Every version gets the same seeds, so that a difference between two owes less to chance.
 
@@ -90,7 +90,7 @@ async def evaluate(
                     [(e.length, e.turns) for e in group.episodes if (e.score or 0) >= SUCCESS],
                 )
                 if record:
-                    record(task, results[task.id])
+                    record(task, results[task.id], group)
                 progress.update()
 
     with bar(

@@ -9,7 +9,9 @@ from swe17_jax.records import Task
 from swe17_jax.run import long, tiny
 from swe17_jax.run.config import RunConfig
 from swe17_jax.run.devices import DeviceConfig
-from swe17_jax.run.plugin import load_plugin
+from swe17_jax.run.plugin import environment_for
+from swe17_jax.sandbox import SandboxConfig
+from swe17_jax.tasks import packages
 from swe17_jax.tasks.arithmetic import arithmetic_tasks
 from swe17_jax.tasks.builtin import repair_tasks
 from swe17_jax.tasks.logs import log_tasks
@@ -21,7 +23,7 @@ class SmallModel:
     warm_start: Callable[[dict[str, bytes], int, DeviceConfig], Params]
 
 
-TASKS: dict[str, Callable[[], tuple[list[Task], list[Task]]]] = {
+_GENERATED: dict[str, Callable[[], tuple[list[Task], list[Task]]]] = {
     "default": repair_tasks,
     "tiny": arithmetic_tasks,
     "long": log_tasks,
@@ -32,7 +34,13 @@ MODELS = {
 }
 
 
+def preset_tasks(preset: str, sandbox: SandboxConfig, *, held_out: bool) -> list[Task]:
+    if preset == "repo":
+        return packages.package_tasks(packages.HELD_OUT if held_out else packages.TRAINING, sandbox)
+    return _GENERATED[preset]()[held_out]
+
+
 def environment(config: RunConfig) -> type[Environment]:
-    if config.plugin:
-        return load_plugin(config.plugin)
-    return long.LogReader if config.preset == "long" and not config.tasks else Environment
+    if config.preset == "long" and not (config.tasks or config.plugin):
+        return long.LogReader
+    return environment_for(config.plugin, config.agent)

@@ -1,13 +1,14 @@
 """A run's config, and its presets."""
 
 import dataclasses
+import math
 import os
-from typing import Any
+from typing import Any, TypeVar
 
 from swe17_jax.agent.config import AgentConfig
 from swe17_jax.engine.config import EngineConfig
 from swe17_jax.errors import require
-from swe17_jax.options import option, override
+from swe17_jax.options import flatten, option, override
 from swe17_jax.profiling import ProfileConfig
 from swe17_jax.recipe.length import LengthConfig
 from swe17_jax.recipe.objective import LossConfig
@@ -20,6 +21,8 @@ from swe17_jax.sandbox import SandboxConfig
 from swe17_jax.sync.config import SyncConfig
 from swe17_jax.train.learner import OptimizerConfig
 from swe17_jax.train.plan import TrainConfig
+
+T = TypeVar("T")
 
 PRESETS: dict[str, dict[str, Any]] = {
     "default": {},
@@ -42,7 +45,43 @@ PRESETS: dict[str, dict[str, Any]] = {
         "agent.observation_tokens": 6,
         "agent.summary_tokens": 5,
     },
+    "repo": {
+        "steps": 20,
+        "warm_start.tasks": 200,
+        "train.groups_per_step": 4,
+        "train.checkpoint_every": 5,
+        "rollout.eval_every": 0,
+        "rollout.eval_samples": 2,
+        "engine.slots": 32,
+        "length.penalty": "alternating",
+        "length.second_cost": 0.0,  # on two cores, that time is mostly the wait for one
+        "agent.tools": "functions",
+        "agent.system": "You fix bugs.",
+        "agent.max_turns": 8,
+        "agent.context": 704,
+        "agent.max_tokens": 80,
+        "agent.observation_tokens": 80,
+        "agent.summary_tokens": 32,
+    },
 }
+PRETRAINED_PRESETS = ("default", "repo")
+PRESET_HELP = "The agent plays as it does in this preset of `run`."
+MISTAKE_RATE = 0.25
+MISTAKE_HELP = "With the function tools, the share of demonstrations that first make a wrong edit."
+
+
+@dataclasses.dataclass(frozen=True)
+class WarmStartConfig:
+    tasks: int = option(0, "Before RL, fine-tune on a script's demonstrations of this many training tasks.")
+    mistake_rate: float = option(MISTAKE_RATE, MISTAKE_HELP)
+    learning_rate: float = option(3e-4, "AdamW's peak rate, over one pass.")
+    batch_size: int = option(4, "Sequences in each step.")
+
+    def __post_init__(self) -> None:
+        require(self.tasks >= 0, "warm_start.tasks must be at least 0")
+        require(0 <= self.mistake_rate <= 1, "warm_start.mistake_rate must be from 0 to 1")
+        require(0 <= self.learning_rate < math.inf, "warm_start.learning_rate must be 0 or more, and finite")
+        require(self.batch_size >= 1, "warm_start.batch_size must be at least 1")
 
 
 @dataclasses.dataclass(frozen=True)
@@ -64,6 +103,7 @@ class RunConfig:
     lockstep: bool = option(False, "Trainer and rollouts take turns, so that the seed fixes the result.")
     plugin: str = option("", PLUGIN_HELP)
     objective: str = option("", OBJECTIVE_HELP)
+    warm_start: WarmStartConfig = dataclasses.field(default_factory=WarmStartConfig)
     sampling: SamplingConfig = dataclasses.field(default_factory=SamplingConfig)
     loss: LossConfig = dataclasses.field(default_factory=LossConfig)
     length: LengthConfig = dataclasses.field(default_factory=LengthConfig)
@@ -79,7 +119,8 @@ class RunConfig:
     profile: ProfileConfig = dataclasses.field(default_factory=ProfileConfig)
 
     def __post_init__(self) -> None:
-        require(self.model or self.preset != "default", "--model is empty")
+        require(self.model or self.preset in ("tiny", "long"), "--model is empty")
+        require(self.model or not self.warm_start.tasks, "--warm_start.tasks needs a --model to start from")
         require(self.steps >= 0 and self.seed >= 0, "steps and seed must be at least 0")
         behind = self.sync.publish_every - 1 + (self.train.lockstep_lag if self.lockstep else 0)
         require(
@@ -87,6 +128,14 @@ class RunConfig:
             f"train.max_staleness is {self.train.max_staleness}, but sync.publish_every and any lockstep lag "
             f"leave the rollouts up to {behind} steps behind, so the trainer would wait for ever",
         )
+
+
+def with_preset(config: T, given: dict[str, Any]) -> T:
+    """Another command's config, with the agent and the engine of the preset among the flags given."""
+    settings, own = PRESETS.get(given.get("preset", ""), {}), flatten(config)
+    return override(
+        config, {k: v for k, v in settings.items() if k.startswith(("agent.", "engine.")) and k in own}
+    )
 
 
 def preset(name: str = "default", **settings: Any) -> RunConfig:

@@ -2,14 +2,13 @@
 
 import asyncio
 import dataclasses
+import json
 from pathlib import Path
 from typing import Any, TypeVar
 
 import numpy as np
-import xxhash
 from flax.traverse_util import flatten_dict
 
-from swe17_jax.agent import Environment
 from swe17_jax.agent.chat import Chat
 from swe17_jax.agent.config import AgentConfig
 from swe17_jax.agent.limits import fit
@@ -19,11 +18,14 @@ from swe17_jax.model import hub
 from swe17_jax.options import option, override
 from swe17_jax.progress import say
 from swe17_jax.recipe.sampling import SamplingConfig
-from swe17_jax.records import Changes, Grade, Task
+from swe17_jax.records import Changes, Grade, Group, Task
+from swe17_jax.report.episodes import as_row
 from swe17_jax.report.scores import summarise
 from swe17_jax.rollout.play import Result, evaluate
+from swe17_jax.run.builtin import preset_tasks
+from swe17_jax.run.config import PRESET_HELP, PRETRAINED_PRESETS, with_preset
 from swe17_jax.run.devices import DeviceConfig, check_devices
-from swe17_jax.run.plugin import PLUGIN_HELP, load_plugin
+from swe17_jax.run.plugin import PLUGIN_HELP, environment_for
 from swe17_jax.run.published import LATEST, fetch_version
 from swe17_jax.run.roles import make_player
 from swe17_jax.run.stored import read_stored, stored_config
@@ -32,7 +34,6 @@ from swe17_jax.sandbox import SandboxConfig, check_sandbox
 from swe17_jax.store.outputs import check_output, write_whole
 from swe17_jax.store.results import Evaluation, read_run
 from swe17_jax.sync.subscriber import Subscriber
-from swe17_jax.tasks.builtin import repair_tasks
 from swe17_jax.tasks.files import load_tasks
 from swe17_jax.tasks.journal import Journal
 from swe17_jax.tasks.predictions import patch_of, prediction
@@ -48,7 +49,8 @@ class PlayConfig:
     model: str = option("", "A hub id or a folder. Give this or --run_dir.")
     run_dir: str = option("", "A run's folder or gs:// address. Its sampling settings become the defaults.")
     version: int = option(LATEST, "With --run_dir, the published version. -1 is the latest.")
-    tasks: str = option("", "A task file. Empty: the run's held-out tasks, or the built-in ones.")
+    tasks: str = option("", "A task file. Empty: the run's held-out tasks, or the preset's.")
+    preset: str = option("default", f"With --model. {PRESET_HELP}", choices=PRETRAINED_PRESETS)
     samples: int = option(4, "Episodes of each task.")
     seed: int = option(0, "Seeds the sampling.")
     plugin: str = option("", PLUGIN_HELP)
@@ -63,6 +65,7 @@ class PlayConfig:
 class EvalConfig(PlayConfig):
     json: bool = option(False, "Print one JSON object.")
     predictions: str = option("", "Also write each task's patch to this file, for SWE-bench's harness.")
+    episodes: str = option("", "Also write every episode to this file, as JSON Lines that `sft` reads.")
 
 
 @dataclasses.dataclass(frozen=True)
@@ -71,13 +74,15 @@ class Played:
     limits: AgentConfig
     evaluation: Evaluation
     patches: dict[str, str]  # by task id
+    episodes: dict[str, list[dict[str, Any]]]  # likewise
     journal: Journal  # for the caller to remove, once the results are safe
 
 
 def with_run_defaults(config: T, given: dict[str, Any]) -> T:
-    """With --run_dir, a model plays as it does in that run."""
+    """With --run_dir, a model plays as it does in that run, and otherwise as in the preset."""
     if not given.get("run_dir"):
-        return config
+        return with_preset(config, given)
+    require("preset" not in given, "--preset goes with --model; a run has its own settings")
     run = stored_config(read_run(open_store(given["run_dir"])), given["run_dir"])
     own = {"samples": run.rollout.eval_samples} if isinstance(config, EvalConfig) else {}
     return override(config, own | {"seed": run.seed, "sampling": run.sampling, "agent": run.agent})
@@ -86,8 +91,13 @@ def with_run_defaults(config: T, given: dict[str, Any]) -> T:
 def evaluate_model(config: EvalConfig) -> dict[str, Any]:
     if config.predictions:
         require(config.samples == 1, "--predictions holds one patch for each task, so it needs --samples=1")
-        check_output(config.predictions, config.tasks)
-    played = play_tasks(config, with_patches=bool(config.predictions))
+        check_output(config.predictions, config.tasks, flag="predictions")
+    if config.episodes:
+        check_output(config.episodes, config.tasks, config.predictions, flag="episodes")
+    played = play_tasks(config, bool(config.predictions), bool(config.episodes))
+    if config.episodes:
+        lines = (json.dumps(row) + "\n" for task in played.tasks for row in played.episodes[task.id])
+        write_whole(config.episodes, "".join(lines).encode())
     scores, reasons = played.evaluation.scores, played.evaluation.reasons
     errors = {
         task.id: why[own.index(None)]
@@ -108,7 +118,7 @@ def evaluate_model(config: EvalConfig) -> dict[str, Any]:
     return facts | summarise(played.evaluation) | ({"task_errors": errors} if errors else {})
 
 
-def play_tasks(config: PlayConfig, with_patches: bool = False) -> Played:
+def play_tasks(config: PlayConfig, with_patches: bool = False, with_episodes: bool = False) -> Played:
     """Resumes where the same weights and settings were interrupted."""
     require(bool(config.model) != bool(config.run_dir), "give either --model or --run_dir")
     require(config.run_dir or config.version == LATEST, "--version needs --run_dir")
@@ -121,14 +131,16 @@ def play_tasks(config: PlayConfig, with_patches: bool = False) -> Played:
         run = read_stored(store, config.run_dir)
         files, tasks = run.files, tasks or run.eval_tasks
         kind = (
-            dataclasses.replace(run, config=override(run.config, {"plugin": config.plugin}))
+            dataclasses.replace(
+                run, config=override(run.config, {"plugin": config.plugin, "agent": config.agent})
+            )
             .chat()
             .environment
         )
     else:
-        files, tasks = hub.read_files(config.model), tasks or repair_tasks()[1]
-        kind = load_plugin(config.plugin) if config.plugin else Environment
-    model, chat = hub.config_of(files), Chat(Tokenizer(files), kind, config.agent.max_turns == 1)
+        files, kind = hub.read_files(config.model), environment_for(config.plugin, config.agent)
+        tasks = tasks or preset_tasks(config.preset, config.sandbox, held_out=True)
+    model, chat = hub.config_of(files), Chat.of(Tokenizer(files), kind, config.agent)
     if config.run_dir and tasks == run.eval_tasks and config.agent == run.config.agent and not config.plugin:
         limits = run.limits  # which were fitted to its training tasks too
     else:
@@ -147,13 +159,6 @@ def play_tasks(config: PlayConfig, with_patches: bool = False) -> Played:
     else:
         weights, version, step = flatten_dict(hub.fetch_params(config.model, model), sep="/"), 0, 0
 
-    digest = xxhash.xxh3_128()
-    for _, data in sorted(files.items()):
-        digest.update(data)
-    for _, array in sorted(weights.items()):
-        for at in np.ndindex(array.shape[:-2]):  # a matrix at a time, since they may still be on disk
-            matrix = array[(*(slice(i, i + 1) for i in at), *[slice(None)] * len(array.shape[-2:]))]
-            digest.update(np.ascontiguousarray(matrix).view(np.uint8).data)
     # Only what decides an episode, so that other flags, such as a band of solve rates, may change.
     deciding = (
         config.samples,
@@ -164,10 +169,13 @@ def play_tasks(config: PlayConfig, with_patches: bool = False) -> Played:
         config.devices.dtype,
         config.engine.kind,
     )
-    journal = Journal.in_cache((digest.hexdigest(), limits, with_patches, config.tasks, *deciding))
+    journal = Journal.in_cache(
+        (hub.digest(files, weights), limits, with_patches, with_episodes, config.tasks, *deciding)
+    )
     entries = {task.id: entry for task in tasks if (entry := journal.get(journal.key(task)))}
-    known = {name: Result(*result) for name, (result, _) in entries.items()}
-    patches = {name: patch for name, (_, patch) in entries.items()}
+    known = {name: Result(*result) for name, (result, _, _) in entries.items()}
+    patches = {name: patch for name, (_, patch, _) in entries.items()}
+    episodes = {name: rows for name, (_, _, rows) in entries.items()}
     if known:
         say(f"Resuming: {len(known)} of {len(tasks)} tasks are done")
 
@@ -175,9 +183,10 @@ def play_tasks(config: PlayConfig, with_patches: bool = False) -> Played:
         patches[task.id] = await asyncio.to_thread(patch_of, task, changes, config.sandbox)
         return await agent.verify(task, changes)
 
-    def record(task: Task, result: Result) -> None:
+    def record(task: Task, result: Result, group: Group) -> None:
+        episodes[task.id] = [as_row(task.id, e, limits.thinking) for e in group.episodes if with_episodes]
         if None not in result.scores:
-            journal.add(journal.key(task), (result, patches.get(task.id, "")))
+            journal.add(journal.key(task), (result, patches.get(task.id, ""), episodes[task.id]))
 
     async def play() -> Evaluation:
         engine.stage(weights)
@@ -194,4 +203,4 @@ def play_tasks(config: PlayConfig, with_patches: bool = False) -> Played:
             record=record,
         )
 
-    return Played(tasks, limits, asyncio.run(play()), patches, journal)
+    return Played(tasks, limits, asyncio.run(play()), patches, episodes, journal)

@@ -5,8 +5,9 @@ import re
 import numpy as np
 
 from swe17_jax.agent import Environment, Task, ToolError
-from swe17_jax.agent.chat import ASK_FOR_SUMMARY, BEFORE_SUMMARY, Chat
+from swe17_jax.agent.chat import ASK_FOR_SUMMARY, Chat
 from swe17_jax.agent.config import AgentConfig
+from swe17_jax.agent.dialect import BEFORE_SUMMARY
 from swe17_jax.agent.formats import fenced_manual
 from swe17_jax.agent.tools import tools_of
 from swe17_jax.model.transformer import Params

@@ -16,6 +16,7 @@ from swe17_jax.model.transformer import Params
 from swe17_jax.options import override
 from swe17_jax.progress import say
 from swe17_jax.protocols import Store
+from swe17_jax.records import Task
 from swe17_jax.run.builtin import MODELS, environment
 from swe17_jax.run.config import RunConfig
 from swe17_jax.run.devices import mesh_for
@@ -29,6 +30,7 @@ from swe17_jax.run.stored import (
     stored_config,
 )
 from swe17_jax.run.task_sets import choose_tasks, drop_unsolvable
+from swe17_jax.run.warm_start import warm_start
 from swe17_jax.sandbox import check_sandbox
 from swe17_jax.store import documents, layout
 from swe17_jax.store.results import RunRecord
@@ -63,17 +65,25 @@ def create_or_open(store: Store, config: RunConfig) -> tuple[StoredRun, Callable
         say("Waiting for process 0 to open the run")
     world.from_leader(prepare, None)
     run = dataclasses.replace(read_stored(store, config.run_dir), config=config)
-    return run, loaded.pop if loaded else functools.partial(_initial_params, config, run.files)
+    return run, loaded.pop if loaded else functools.partial(_initial_params, config, run.files, run.tasks)
 
 
-def _initial_params(config: RunConfig, files: dict[str, bytes]) -> Params:
+def _initial_params(config: RunConfig, files: dict[str, bytes], tasks: list[Task]) -> Params:
+    if config.warm_start.tasks:
+        return warm_start(config, files, tasks)
     if config.model:
         return hub.fetch_params(config.model, hub.config_of(files))
     return MODELS[config.preset].warm_start(files, config.seed, config.devices)
 
 
-def _fingerprint(path: str) -> str:
-    return documents.content_hash(dump_tasks(load_tasks(path))) if path else ""
+def _fingerprints(flag: str, path: str) -> dict[str, str]:
+    """Of a task file. Its extra fields have their own, which a run that never read them lacks."""
+    if not path:
+        return {flag: ""}
+    tasks = load_tasks(path)
+    standard = dump_tasks(dataclasses.replace(task, extra={}) for task in tasks)
+    extra = json.dumps([task.extra for task in tasks]).encode()
+    return {flag: documents.content_hash(standard), f"{flag}_extra": documents.content_hash(extra)}
 
 
 def _create(store: Store, config: RunConfig) -> Params:
@@ -86,12 +96,8 @@ def _create(store: Store, config: RunConfig) -> Params:
     model = hub.config_of(files)
     mesh_for(model, config.devices)
     check_clippable(model, config.optimizer.qk_clip)
-    limits = fit(
-        config.agent,
-        Chat(Tokenizer(files), kind, config.agent.max_turns == 1),
-        tasks + eval_tasks,
-        model.max_positions,
-    )
+    chat = Chat.of(Tokenizer(files), kind, config.agent)
+    limits = fit(config.agent, chat, tasks + eval_tasks, model.max_positions)
     if config.tasks:
         tasks = drop_unsolvable(tasks, config.sandbox, "training")
     if config.tasks or config.eval_tasks:
@@ -108,7 +114,7 @@ def _create(store: Store, config: RunConfig) -> Params:
             f"{store.url(folder)} is there without a run.json; choose another --run_dir",
         )
     fingerprints = {key: documents.content_hash(data) for key, data in objects.items()}
-    fingerprints |= {"tasks": _fingerprint(config.tasks), "eval_tasks": _fingerprint(config.eval_tasks)}
+    fingerprints |= _fingerprints("tasks", config.tasks) | _fingerprints("eval_tasks", config.eval_tasks)
     fingerprints |= {"plugin": class_name(config.plugin), "objective": class_name(config.objective)}
     if config.objective:
         fingerprints["objective_probe"] = json.dumps(probe(objective).tolist())
@@ -116,7 +122,7 @@ def _create(store: Store, config: RunConfig) -> Params:
         shared_settings(config), fingerprints, limits.context, limits.max_tokens, uuid.uuid4().hex
     )
 
-    params = _initial_params(config, files)
+    params = _initial_params(config, files, tasks)
     # run.json goes last, so that it never names what is not there.
     for key, data in (objects | {layout.RUN: documents.encode(record)}).items():
         ours = store.create(key, data) or store.get(key, FILE_BYTES) == data
@@ -134,7 +140,8 @@ def _update(store: Store, record: RunRecord, config: RunConfig) -> None:
     ]
     for name in ("tasks", "eval_tasks"):
         gone = new[name] == old[name] and not os.path.exists(new[name])  # the run has its own copy
-        if not gone and _fingerprint(new[name]) != record.fingerprints.get(name):
+        found = {} if gone else _fingerprints(name, new[name])
+        if any(record.fingerprints.get(key, value) != value for key, value in found.items()):
             conflicts.append(f"--{name} holds other tasks than the run began with")
     require(
         not conflicts,

@@ -12,9 +12,11 @@ import jax
 import numpy as np
 
 from swe17_jax.agent import Environment
+from swe17_jax.agent.config import AgentConfig
 from swe17_jax.agent.tools import tools_of
 from swe17_jax.errors import InputError, require
 from swe17_jax.recipe.objective import LossConfig, Objective
+from swe17_jax.run.function_tools import FunctionTools
 
 T = TypeVar("T")
 
@@ -60,6 +62,12 @@ def load_plugin(plugin: str) -> type[Environment]:
     found = _load("plugin", plugin, Environment, "agent")
     require(tools_of(found), f"--plugin={plugin} lists no tools")
     return found
+
+
+def environment_for(plugin: str, agent: AgentConfig) -> type[Environment]:
+    if plugin:
+        return load_plugin(plugin)
+    return FunctionTools if agent.tools == "functions" else Environment
 
 
 def probe(objective: Objective) -> np.ndarray:

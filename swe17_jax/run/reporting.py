@@ -91,7 +91,7 @@ def _readable(store: Store, step: int) -> Iterator[dict[str, Episode]]:
     try:
         for group in groups_of(store, step):
             try:
-                yield dict(episodes_of(store, step, *group))
+                yield {title: episode for title, _, episode in episodes_of(store, step, *group)}
             except InputError as error:
                 failures.append(error)
     except InputError as error:

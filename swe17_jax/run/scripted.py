@@ -20,6 +20,12 @@ from swe17_jax.train.packing import Example, from_segment
 _AT_ONCE = 64
 
 
+def as_samples(ids: Sequence[int]) -> Samples:
+    """Tokens that a script wrote, as if they were sampled."""
+    zeros, counts = np.zeros(len(ids), np.float32), np.zeros(len(ids), np.int32)
+    return Samples(np.array(ids, np.int32), zeros, zeros, counts, zeros > 0, counts, counts[:0])
+
+
 @dataclasses.dataclass(frozen=True)
 class Script:
     """Implements `protocols.Sampler` with a function from a context's text to the reply."""
@@ -30,9 +36,7 @@ class Script:
     async def generate(self, request: Request) -> Samples:
         rng = np.random.default_rng([request.seed, len(request.prompt)])
         text = self.reply(self.tokenizer.decode(request.prompt), rng)
-        tokens = np.array(self.tokenizer.reply(text)[: request.max_tokens], np.int32)
-        zeros, counts = np.zeros(len(tokens), np.float32), np.zeros(len(tokens), np.int32)
-        return Samples(tokens, zeros, zeros, counts, zeros > 0, counts, counts[:0])
+        return as_samples(self.tokenizer.reply(text)[: request.max_tokens])
 
     def release(self, context: Hashable) -> None:
         """It keeps nothing."""

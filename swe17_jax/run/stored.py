@@ -49,7 +49,7 @@ class StoredRun:
             plugin in ("", class_name(self.config.plugin)),
             f"the run in {self.config.run_dir} is played with a plug-in; give --plugin=FILE.py:{plugin}",
         )
-        return Chat(Tokenizer(self.files), environment(self.config), self.limits.max_turns == 1)
+        return Chat.of(Tokenizer(self.files), environment(self.config), self.config.agent)
 
 
 def check_objective(fingerprints: dict[str, str], config: RunConfig) -> Objective:

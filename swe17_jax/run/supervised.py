@@ -1,94 +1,72 @@
-"""A supervised warm start, from a file of conversations or of tasks with solutions."""
+"""`swe17 sft`: fine-tunes a model on demonstrations, and resumes if it was interrupted."""
 
+import contextlib
 import dataclasses
 import math
+import shutil
+import threading
+from collections.abc import Sequence
 from pathlib import Path
 from typing import Any
 
-from swe17_jax.agent.repair import demonstration
-from swe17_jax.errors import InputError, require
-from swe17_jax.jsonl import read_jsonl
+import xxhash
+from flax.traverse_util import flatten_dict
+
+from swe17_jax.agent.chat import Chat
+from swe17_jax.agent.config import AgentConfig
+from swe17_jax.errors import require
 from swe17_jax.model import hub
 from swe17_jax.model.export import write_model
-from swe17_jax.model.transformer import compute_dtype, count_parameters
-from swe17_jax.options import option
+from swe17_jax.model.transformer import Params, compute_dtype, count_parameters
+from swe17_jax.options import flatten, option
+from swe17_jax.progress import say
+from swe17_jax.records import Task
+from swe17_jax.run.config import PRESET_HELP, PRETRAINED_PRESETS
+from swe17_jax.run.demonstrations import demonstrate
 from swe17_jax.run.devices import DeviceConfig, check_devices, mesh_for
+from swe17_jax.run.plugin import PLUGIN_HELP, environment_for
+from swe17_jax.run.sft_data import Encoder, Row, as_one_turn, read_data
+from swe17_jax.run.supervisor import supervise
+from swe17_jax.sandbox import SandboxConfig
+from swe17_jax.store.folder import FolderStore
 from swe17_jax.sync.parts import host_memory
-from swe17_jax.tasks.files import parse_task
-from swe17_jax.tokenizer import Message, Tokenizer
+from swe17_jax.tasks.journal import Journal
+from swe17_jax.tokenizer import Tokenizer
 from swe17_jax.train.clipping import check_clippable
 from swe17_jax.train.learner import OptimizerConfig
-from swe17_jax.train.packing import Example, from_demonstration
-from swe17_jax.train.sft import fine_tune
+from swe17_jax.train.packing import Example
+from swe17_jax.train.sft import Progress, fine_tune
+
+PROGRESS = "sft.progress"  # a folder in --out, until the model is whole
+_SCRIPT_TURNS = 1000  # for a task that one turn cannot solve
 
 
 @dataclasses.dataclass(frozen=True)
 class SftConfig:
     model: str = option("", "A hub id or a folder.")
     data: str = option(
-        "", 'JSON Lines: {"messages": [...]}, {"prompt", "completion"}, or tasks with solutions.'
+        "",
+        'JSON Lines of {"messages", "tools"}, {"prompt", "completion"}, episodes or tasks with solutions; '
+        "or a trajectory of SWE-agent or mini-swe-agent, or a folder of them.",
     )
     out: str = option("", "A new folder for the trained model.")
     steps: int = option(0, "Optimizer steps. 0 is one pass over the data.")
-    batch_size: int = option(16, "Replies in each step.")
-    context: int = option(2048, "Most tokens in a conversation.")
+    batch_size: int = option(16, "Sequences in each step. A conversation is one, unless it is split.")
+    context: int = option(4096, "Most tokens in a sequence. A longer conversation is split.")
     seed: int = option(0, "Seeds the order of the data.")
+    min_reward: float = option(-math.inf, "Leave out the rows whose `reward` is below this.")
+    checkpoint_minutes: float = option(5.0, "Time between checkpoints. An interrupt saves one too.")
+    preset: str = option("default", PRESET_HELP, choices=PRETRAINED_PRESETS)
+    plugin: str = option("", PLUGIN_HELP)
+    agent: AgentConfig = dataclasses.field(default_factory=AgentConfig)
     optimizer: OptimizerConfig = dataclasses.field(default_factory=OptimizerConfig)
+    sandbox: SandboxConfig = dataclasses.field(default_factory=SandboxConfig)
     devices: DeviceConfig = dataclasses.field(default_factory=DeviceConfig)
 
     def __post_init__(self) -> None:
         require(self.steps >= 0 and self.seed >= 0, "steps and seed must be at least 0")
-        require(self.batch_size >= 1, "batch_size must be at least 1")
-
-
-def _messages(row: dict[str, Any]) -> list[Message]:
-    messages: Any = row.get("messages")
-    if "completion" in row:
-        messages = [
-            {"role": "user", "content": row.get("prompt")},
-            {"role": "assistant", "content": row["completion"]},
-        ]
-    require(
-        isinstance(messages, list), 'a row needs "messages", or "prompt" and "completion", or to be a task'
-    )
-    for message in messages:
-        plain = (
-            isinstance(message, dict)
-            and isinstance(message.get("content"), str)
-            and not message.get("tool_calls")
-        )
-        require(plain, 'each message needs text as its "content", and no tool calls')
-        require(
-            message.get("role") in ("system", "user", "assistant"), f"unknown role {message.get('role')!r}"
-        )
-        require(
-            not any("\ud800" <= c <= "\udfff" for c in set(message["content"])),
-            "a message has a lone surrogate",
-        )
-    return messages
-
-
-def _replies(row: dict[str, Any], tokenizer: Tokenizer) -> list[tuple[list[int], list[int]]]:
-    """Each assistant turn, after the prompt that a sampler would have been given for it."""
-    if "cases" in row:
-        return [demonstration(tokenizer, parse_task(row))]
-    messages = _messages(row)
-    turns = [i for i, message in enumerate(messages) if message["role"] == "assistant"]
-    require(turns and turns[0] > 0, "a conversation needs an assistant turn, and something before the first")
-    return [(tokenizer.prompt(messages[:i]), tokenizer.reply(messages[i]["content"])) for i in turns]
-
-
-def read_examples(path: str, tokenizer: Tokenizer, context: int) -> list[Example]:
-    examples = []
-    for line, row in read_jsonl(path):
-        try:
-            for prompt, reply in _replies(row, tokenizer):
-                length = len(prompt) + len(reply)
-                require(length <= context, f"its {length} tokens are longer than the context of {context}")
-                examples.append(from_demonstration(prompt, reply))
-        except InputError as error:
-            raise InputError(f"{path}, line {line}: {error}") from None
-    return examples
+        require(self.batch_size >= 1 and self.context >= 1, "batch_size and context must be at least 1")
+        require(self.checkpoint_minutes >= 0, "checkpoint_minutes must be at least 0")
 
 
 def sft(config: SftConfig) -> dict[str, Any]:
@@ -96,28 +74,96 @@ def sft(config: SftConfig) -> dict[str, Any]:
         require(getattr(config, name), f"--{name} is required")
     check_devices(config.devices)
     out = Path(config.out).expanduser()
-    require(not any(out.glob("*")), f"{out} is not empty; choose another --out")
+    require((out / PROGRESS).is_dir() or not any(out.glob("*")), f"{out} is not empty; choose another --out")
     files = hub.read_files(config.model)
     model = hub.config_of(files)
-    mesh = mesh_for(model, config.devices)
+    mesh_for(model, config.devices)
     check_clippable(model, config.optimizer.qk_clip)
     size = 4 * count_parameters(model)  # the result, and the file that is being written
     require(
         size < host_memory(), f"saving the model takes {size:,} bytes of memory, more than this machine has"
     )
-    examples = read_examples(config.data, Tokenizer(files), min(config.context, model.max_positions))
-    params = hub.fetch_params(config.model, model)
-    out.mkdir(parents=True, exist_ok=True)  # fails now, rather than after the training
-    params, losses = fine_tune(
-        params,
-        model,
-        examples,
-        optimizer=config.optimizer,
-        steps=config.steps or math.ceil(len(examples) / config.batch_size),
-        batch_size=min(config.batch_size, len(examples)),
-        seed=config.seed,
-        dtype=compute_dtype(config.devices.dtype),
-        mesh=mesh,
-    )
-    write_model(out, files, model, params)
+    config = dataclasses.replace(config, context=min(config.context, model.max_positions))
+    examples, journal = read_examples(config, Tokenizer(files))
+    highest = max(int(example.tokens.max()) for example in examples)
+    require(highest < model.vocab_size, f"{config.data} has the token {highest}, which the model lacks")
+    losses = train_into(out, config, files, hub.fetch_params(config.model, model), examples)
+    journal.remove()
     return {"out": str(out), "steps": len(losses), "first_loss": losses[0], "last_loss": losses[-1]}
+
+
+def read_examples(config: SftConfig, tokenizer: Tokenizer) -> tuple[list[Example], Journal]:
+    """Also returns the journal of the demonstrations that were played, to be removed in the end."""
+    rows, tasks = read_data(config.data)
+    journal = Journal.in_cache(("sft", config, tokenizer.digest))
+    rows += ((f"{config.data}, task {row['id']!r}", row) for row in _solve(tasks, config, tokenizer, journal))
+    return Encoder(tokenizer, config.agent, config.context, config.min_reward).encode(rows), journal
+
+
+def _solve(tasks: Sequence[Task], config: SftConfig, tokenizer: Tokenizer, journal: Journal) -> list[Row]:
+    """Each task's solution as one reply where that can be, and else as a script's episode with tools."""
+    for task in tasks:
+        require(task.has_solution, f"{config.data}: task {task.id!r} has no solution to learn from")
+    agent, environment = config.agent, environment_for(config.plugin, config.agent)
+    rows = []
+    if agent.max_turns == 1:
+        chat = Chat.of(tokenizer, environment, agent)
+        replies = [as_one_turn(task, chat, config.context) for task in tasks]
+        rows = [{"id": task.id, **reply} for task, reply in zip(tasks, replies, strict=True) if reply]
+        tasks = [task for task, reply in zip(tasks, replies, strict=True) if not reply]
+        agent = dataclasses.replace(agent, max_turns=_SCRIPT_TURNS)
+        if tasks:
+            say(f"{len(tasks)} tasks cannot be solved in one reply, so a script solves them with tools")
+    if tasks:
+        agent = dataclasses.replace(agent, context=agent.context or config.context)
+        rows += demonstrate(tasks, Chat.of(tokenizer, environment, agent), agent, config.sandbox, journal)
+    return rows
+
+
+def fingerprint(
+    config: SftConfig, files: dict[str, bytes], params: Params, examples: Sequence[Example]
+) -> str:
+    """Of all that decides the result, rounding aside."""
+    settings = {name: getattr(config, name) for name in ("steps", "batch_size", "seed")}
+    settings |= flatten(dataclasses.replace(config.optimizer, microbatch_tokens=1, remat="auto"))
+    digest = xxhash.xxh3_128(repr((settings, hub.digest(files, flatten_dict(params, sep="/")))).encode())
+    for example in examples:
+        digest.update(repr((example.tokens.tolist(), example.positions.tolist())).encode())
+    return digest.hexdigest()
+
+
+def train_into(
+    out: Path, config: SftConfig, files: dict[str, bytes], params: Params, examples: Sequence[Example]
+) -> list[float]:
+    """Writes the trained model there, and returns each step's loss. KeyboardInterrupt saves a checkpoint."""
+    model, store, stop = hub.config_of(files), FolderStore(out / PROGRESS), threading.Event()
+    ours = fingerprint(config, files, params, examples).encode()
+    require(
+        store.create("fingerprint", ours) or store.get("fingerprint") == ours,
+        f"{out} holds an unfinished fine-tune of another model, data or settings; "
+        "resume it with the same flags, or choose another --out",
+    )
+    steps = config.steps or math.ceil(len(examples) / config.batch_size)
+    losses: list[float] = []
+
+    def train() -> None:
+        with contextlib.closing(Progress(store, 60 * config.checkpoint_minutes, stop)) as kept:
+            trained, losses[:] = fine_tune(
+                params,
+                model,
+                examples,
+                optimizer=config.optimizer,
+                steps=steps,
+                batch_size=min(config.batch_size, len(examples)),
+                seed=config.seed,
+                dtype=compute_dtype(config.devices.dtype),
+                mesh=mesh_for(model, config.devices),
+                kept=kept,
+            )
+        if not stop.is_set():
+            write_model(out, files, model, trained)
+
+    farewell = "Stopping: finishing the step under way and saving a checkpoint. Interrupt again to skip that"
+    supervise([train], lambda: None, 0.25, stop, farewell)
+    shutil.rmtree(out / PROGRESS)
+    return losses

@@ -5,7 +5,7 @@ import concurrent.futures
 from swe17_jax.errors import BrokenTask, require
 from swe17_jax.progress import bar, say
 from swe17_jax.records import Task
-from swe17_jax.run.builtin import TASKS
+from swe17_jax.run.builtin import preset_tasks
 from swe17_jax.run.config import RunConfig
 from swe17_jax.sandbox import SandboxConfig, usable_cores
 from swe17_jax.tasks.files import hold_out, load_tasks
@@ -16,7 +16,9 @@ _NAMED = 5  # dropped tasks that are listed one by one
 
 def choose_tasks(config: RunConfig) -> tuple[list[Task], list[Task]]:
     if not config.tasks:
-        train, held_out = TASKS[config.preset]()
+        train = preset_tasks(config.preset, config.sandbox, held_out=False)
+        if not config.eval_tasks:
+            held_out = preset_tasks(config.preset, config.sandbox, held_out=True)
     else:
         train = load_tasks(config.tasks)
         if not config.eval_tasks:

@@ -35,6 +35,9 @@ class Workspace:
     def read(self, path: str) -> str:
         return self._opened().read(path)
 
+    def files(self) -> Sequence[str]:
+        return self._opened().files()
+
     def write(self, path: str, text: str) -> None:
         if self._sandbox or path not in self._task.files or self._task.files_patch:
             self._opened().write(path, text)

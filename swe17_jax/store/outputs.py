@@ -8,17 +8,17 @@ from swe17_jax.errors import require
 from swe17_jax.store.folder import FolderStore
 
 
-def check_output(out: str, *inputs: str) -> None:
+def check_output(out: str, *inputs: str, flag: str = "out") -> None:
     """Refuses an output that could not be written, before the work that fills it."""
-    require(out, "--out is missing")
+    require(out, f"--{flag} is missing")
     path = Path(out).expanduser().resolve()
-    require("://" not in out, f"--out={out} is an address; it must be a file on this machine")
-    require(not out.endswith("/") and (not path.exists() or path.is_file()), f"--out={out} is not a file")
+    require("://" not in out, f"--{flag}={out} is an address; it must be a file on this machine")
+    require(not out.endswith("/") and (not path.exists() or path.is_file()), f"--{flag}={out} is not a file")
     folder = next(parent for parent in path.parents if parent.exists())
-    require(folder.is_dir() and os.access(folder, os.W_OK), f"--out={out} cannot be written in {folder}")
+    require(folder.is_dir() and os.access(folder, os.W_OK), f"--{flag}={out} cannot be written in {folder}")
     require(
         all(path != Path(given).expanduser().resolve() for given in inputs),
-        f"--out={out} is also the input, which would lose what is dropped",
+        f"--{flag}={out} is also the input, which would lose what is dropped",
     )
 
 

@@ -82,7 +82,7 @@ def child(request: dict, versions: list[dict[str, str]], done: int, out: int) ->
                 moves = follow(request["steps"], here)
             set_timers(request["call_s"])
             started = time.process_time()
-            line = request["call"](function, args, [])
+            line = request["call"](function, args, [], [])
             sys.settrace(None)
             set_timers(request["import_s"])
             if len(line) > MAX_RESULT:

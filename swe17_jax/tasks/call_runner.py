@@ -45,13 +45,15 @@ def compiles(path: str) -> bool:
     return True
 
 
-def call(function: str, args: tuple, sources: list[str]) -> str:
+def call(function: str, args: tuple, sources: list[str], errors: list[BaseException]) -> str:
+    """What it raises is added to `errors`."""
     module, _, name = function.partition(":")
     try:
         __import__(module)
     except ModuleNotFoundError as error:
         return f"No module named {str(error.name)[:80]!a}"
-    except BaseException:
+    except BaseException as error:
+        errors.append(error)
         return "exception" if all(map(compiles, sources)) else "syntax_error"
     try:
         target = sys.modules[module]
@@ -60,26 +62,30 @@ def call(function: str, args: tuple, sources: list[str]) -> str:
         value = target(*args)  # type: ignore[operator]
     except ModuleNotFoundError as error:
         return f"No module named {str(error.name)[:80]!a}"
-    except BaseException:
+    except BaseException as error:
+        errors.append(error)
         return "exception"
     try:
         return "=" + encode(value)
-    except BaseException:
+    except BaseException as error:
+        errors.append(error)
         return "wrong_answer"
 
 
 def main() -> None:
     calls, sources = marshal.loads(bytes.fromhex(sys.stdin.read()))
-    with open(posix.dup(1), "w", buffering=1) as results:
+    with open(posix.dup(1), "w", buffering=1) as results, open(posix.dup(2), "w", buffering=1) as log:
         null = posix.open("/dev/null", posix.O_WRONLY)
         posix.dup2(null, 1)
         posix.dup2(null, 2)
         results.write("ready\n")
         sys.path.insert(0, posix.getcwd())
+        errors: list[BaseException] = []
         for function, args in calls:
-            line = call(function, args, sources)
+            line = call(function, args, sources, errors)
             results.write(line + "\n")
             if line[0] != "=":
+                log.write("".join(f"{type(error).__name__}: {error}"[:300] + "\n" for error in errors))
                 break
     posix._exit(0)  # without waiting for the candidate's threads or exit handlers
 

@@ -1,9 +1,11 @@
 """The `cases` verifier: functions run in a sandbox, and their results are compared out here."""
 
 import cmath
+import contextlib
 import functools
 import inspect
 import marshal
+import reprlib
 from collections.abc import Iterator, Sequence
 from typing import Any
 
@@ -14,6 +16,15 @@ from swe17_jax.tasks import call_runner
 
 REL_TOL = 1e-9
 NO_MODULE = "No module named"
+_UNREADABLE = (ValueError, TypeError, LookupError, OverflowError, RecursionError, StopIteration)
+
+
+class _Brief(reprlib.Repr):
+    def repr_int(self, x: int, level: int) -> str:
+        return super().repr_int(x, level) if x.bit_length() < 1000 else "<a long integer>"  # repr would raise
+
+
+_BRIEF = _Brief()
 
 
 def module_path(case: Case) -> str:
@@ -25,8 +36,8 @@ def output_kb(cases: Sequence[Case]) -> int:
     return 64 + sum(len(call_runner.encode(case.expect)) for case in cases) // 32
 
 
-def call_cases(sandbox: Sandbox, cases: Sequence[Case], changed: Sequence[str]) -> str:
-    """Returns "passed", a word for the first failure, or the line that names a missing module."""
+def call_cases(sandbox: Sandbox, cases: Sequence[Case], changed: Sequence[str]) -> tuple[str, str]:
+    """Returns "passed" or a word for the first failure, and what that failure was."""
     sources = sorted({*map(module_path, cases), *(path for path in changed if path.endswith(".py"))})
     # Version 2 keeps no references, so one call cannot mutate the arguments of the next.
     request = marshal.dumps(([(case.function, case.args) for case in cases], sources), 2)
@@ -34,15 +45,29 @@ def call_cases(sandbox: Sandbox, cases: Sequence[Case], changed: Sequence[str]) 
     outcome = sandbox.run([sandbox.python, "-P", "-S", "-B", "-c", _runner()], stdin=request.hex())
     lines = started(outcome, "the grader").split("\n")[:-1]
     for case, line in zip(cases, lines, strict=False):
-        if line in ("exception", "syntax_error") or line.startswith(NO_MODULE):
-            return line
+        if line.startswith(NO_MODULE):
+            return "exception", f"{_name(case)}: {line[:300]}"
+        if line in ("exception", "syntax_error", "wrong_answer"):
+            return line, f"{_name(case)}: {outcome.stderr.strip()[-300:]}"
         if not passes(case, line):
-            return "wrong_answer"
+            return "wrong_answer", f"{_name(case)} returned {_value(line)}, not {_BRIEF.repr(case.expect)}"
+    unfinished = "".join(f"{_name(case)} did not return" for case in cases[len(lines) :][:1])
     if outcome.timed_out:
-        return "timeout"
+        return "timeout", unfinished
     if outcome.exit_code != 0:
-        return "exited"
-    return "passed" if len(lines) == len(cases) else f"{CHEAT}exit"
+        return "exited", unfinished
+    return "passed" if len(lines) == len(cases) else f"{CHEAT}exit", unfinished
+
+
+def _name(case: Case) -> str:
+    return f"FAILED {case.function[:100]}({', '.join(map(_BRIEF.repr, case.args))[:300]})"
+
+
+def _value(line: str) -> str:
+    with contextlib.suppress(*_UNREADABLE):
+        if len(line) < 10_000:
+            return _BRIEF.repr(decode(iter(line[1:].split(" "))))
+    return "something else"
 
 
 def started(outcome: Outcome, runner: str) -> str:
@@ -66,7 +91,7 @@ def passes(case: Case, line: str) -> bool:
         return False
     try:
         return _equal(decode(iter(words)), case.expect, case.literal)
-    except (ValueError, TypeError, LookupError, OverflowError, RecursionError, StopIteration):
+    except _UNREADABLE:
         return False
 
 

@@ -7,13 +7,13 @@ import io
 import json
 import os
 import shlex
-from collections.abc import Iterable, Iterator, Mapping, Sequence
+from collections.abc import Iterable, Mapping, Sequence
 from typing import Any
 
 import xxhash
 
 from swe17_jax.errors import InputError, require
-from swe17_jax.jsonl import parse_jsonl, read_jsonl
+from swe17_jax.jsonl import naming, parse_jsonl, read_jsonl
 from swe17_jax.records import Repo, Task
 from swe17_jax.sandbox import check_files
 from swe17_jax.sandbox.config import MAX_COMMAND_BYTES
@@ -25,15 +25,16 @@ _TEXTS = (
     *("files_patch", "solution_patch", "tests_patch", "solution_command"),
 )
 _LIMITS = {"timeout_s": (float, 86_400), "memory_mb": (int, 1 << 24)}
+_FIELDS = {field.name for field in dataclasses.fields(Task)} - {"extra"}
 
 
 def load_tasks(path: str | os.PathLike[str]) -> list[Task]:
-    return _parse_rows(read_jsonl(path), os.fspath(path))
+    return parse_task_rows(read_jsonl(path), os.fspath(path))
 
 
 def parse_tasks(data: bytes, source: str) -> list[Task]:
     """The inverse of `dump_tasks`. Messages call the data `source`."""
-    return _parse_rows(parse_jsonl(io.BytesIO(data), source), source)
+    return parse_task_rows(parse_jsonl(io.BytesIO(data), source), source)
 
 
 def dump_tasks(tasks: Iterable[Task]) -> bytes:
@@ -71,6 +72,7 @@ def dump_task(task: Task) -> dict[str, Any]:
         "files": own(task.files, repo.files),
         "solution": own(task.solution, {}),
         **{name: value for name, value in optional.items() if value},
+        **task.extra,
     }
 
 
@@ -123,6 +125,7 @@ def parse_task(row: dict[str, Any], repos: Mapping[str, Repo] | None = None) -> 
             _command(row),
             expected=_expected(row) or (repo.expected if repo else ()),
             repo=repo,
+            extra={name: row[name] for name in sorted(row.keys() - _FIELDS) if row[name] is not None},
             **others,
         )
         _check_verifier(task, row)
@@ -152,20 +155,12 @@ def _check_verifier(task: Task, row: dict[str, Any]) -> None:
         check_files({task.report_file: ""})
 
 
-@contextlib.contextmanager
-def _at(source: str, number: int) -> Iterator[None]:
-    try:
-        yield
-    except InputError as error:
-        raise InputError(f"{source}, line {number}: {error}") from None
-
-
-def _parse_rows(rows: Iterable[tuple[int, dict[str, Any]]], source: str) -> list[Task]:
+def parse_task_rows(rows: Iterable[tuple[int, dict[str, Any]]], source: str) -> list[Task]:
     tasks: dict[int, Task] = {}
     repos: dict[str, Repo] = {}
     waiting = []  # in a shuffled file, a repository may come after its tasks
     for number, row in rows:
-        with _at(source, number):
+        with naming(f"{source}, line {number}"):
             if isinstance(row.get("repo"), dict):
                 repo = _parse_repo(row["repo"])
                 require(repos.setdefault(repo.name, repo) == repo, f"two repos are named {repo.name[:80]!r}")
@@ -175,11 +170,11 @@ def _parse_rows(rows: Iterable[tuple[int, dict[str, Any]]], source: str) -> list
             else:
                 tasks[number] = parse_task(row)
     for number, row in waiting:
-        with _at(source, number):
+        with naming(f"{source}, line {number}"):
             tasks[number] = parse_task(row, repos)
     lines: dict[str, int] = {}
     for number, task in sorted(tasks.items()):
-        with _at(source, number):
+        with naming(f"{source}, line {number}"):
             first = lines.setdefault(task.id, number)
             require(first == number, f"duplicate id {task.id[:80]!r}, first used on line {first}")
     return [tasks[number] for number in lines.values()]

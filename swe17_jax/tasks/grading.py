@@ -6,7 +6,7 @@ import dataclasses
 import functools
 import re
 import threading
-from collections.abc import Callable, Sequence
+from collections.abc import Callable, Mapping, Sequence
 from typing import Any, TypeVar
 
 from swe17_jax.errors import BrokenTask, InputError, SandboxError
@@ -21,7 +21,7 @@ from swe17_jax.sandbox.workspace import (
     originals,
     write_files,
 )
-from swe17_jax.tasks import calls, cheats, reports, suites, syntax
+from swe17_jax.tasks import calls, cheats, details, reports, suites, syntax
 from swe17_jax.tasks.examples import hard_coded
 from swe17_jax.tasks.suites import Trial
 
@@ -61,47 +61,49 @@ class Verifier:
             self.reference()  # raises if the solution misses it too
         if not reason.startswith(CHEAT) and hard_coded(self._task, changes, passed=reason == "passed"):
             reason = f"{CHEAT}hard_coded"
-        return Grade(float(reason == "passed"), reason)
+        if reason == "passed":
+            return Grade(1.0, reason, "", trial.diff)
+        failed = [] if trial.failure else reports.unmet(self.expected() or list(trial.results), trial.results)
+        return Grade(0.0, reason, details.describe_failure(failed, trial), trial.diff)
 
     def run(self, changes: Changes) -> Trial:
-        task = self._task
         try:
-            _check(task, changes)
-        except InputError:
-            return Trial("bad_files")
-        solution = self.solution()
-        changes = cheats.without_environments(changes, solution)
+            _check(self._task, changes)
+        except InputError as error:
+            return Trial("bad_files", output=str(error))
+        changes = cheats.without_environments(changes, self.solution())
         with self._sandbox() as sandbox:
             before = originals(sandbox, changes)
             changes = {path: text for path, text in changes.items() if text != before.get(path)}
-            found = cheats.offences(task, before, changes)
-            if found:  # what the solution does too is part of the job
-                allowed = cheats.offences(task, originals(sandbox, solution), solution)
-                if found := [offence for offence in found if offence not in allowed]:
-                    return Trial(CHEAT + found[0])
-            hidden = {*task.tests, *(apply_patch(sandbox, task.tests_patch) if task.tests_patch else ())}
-            source = {
-                path: text
-                for path, text in changes.items()
-                if path not in hidden and (path in solution or cheats.is_source(path))
-                if text is not None or path in before
-            }
-            stale = (
-                [path for path in sandbox.files() if suites.is_report(task, path)] if task.report_file else []
-            )
-            try:
-                write_files(sandbox, {**source, **task.tests, **dict.fromkeys(stale)})
-            except InputError:
-                return Trial("bad_files")
-            if task.cases:
-                reason = calls.call_cases(sandbox, task.cases, list(source))
-                if reason.startswith(calls.NO_MODULE):
-                    return Trial("exception", output=reason[:400])
-                return Trial(reason) if reason != "passed" else Trial(results={"cases": True})
-            if task.command:
-                return suites.run_command(sandbox, task)
-            probed = [p for p in source if not cheats.has_wildcard(before.get(p), solution.get(p))]
-            return suites.run_pytest(sandbox, task, probed)
+            trial = self._run_in(sandbox, before, changes)
+        return dataclasses.replace(trial, diff=details.describe_changes(before, changes))
+
+    def _run_in(self, sandbox: Sandbox, before: Mapping[str, str], changes: Changes) -> Trial:
+        task, solution = self._task, self.solution()
+        found = cheats.offences(task, before, changes)
+        if found:  # what the solution does too is part of the job
+            allowed = cheats.offences(task, originals(sandbox, solution), solution)
+            if found := [offence for offence in found if offence not in allowed]:
+                return Trial(CHEAT + found[0])
+        hidden = {*task.tests, *(apply_patch(sandbox, task.tests_patch) if task.tests_patch else ())}
+        source = {
+            path: text
+            for path, text in changes.items()
+            if path not in hidden and (path in solution or cheats.is_source(path))
+            if text is not None or path in before
+        }
+        stale = [path for path in sandbox.files() if suites.is_report(task, path)] if task.report_file else []
+        try:
+            write_files(sandbox, {**source, **task.tests, **dict.fromkeys(stale)})
+        except InputError as error:
+            return Trial("bad_files", output=str(error))
+        if task.cases:
+            reason, cause = calls.call_cases(sandbox, task.cases, list(source))
+            return Trial(reason, output=cause) if reason != "passed" else Trial(results={"cases": True})
+        if task.command:
+            return suites.run_command(sandbox, task)
+        probed = [p for p in source if not cheats.has_wildcard(before.get(p), solution.get(p))]
+        return suites.run_pytest(sandbox, task, probed)
 
     def solution(self) -> Changes:
         task = self._task

@@ -17,6 +17,10 @@ Function = ast.FunctionDef | ast.AsyncFunctionDef
 SCOPES = Function | ast.Lambda | ast.ListComp | ast.SetComp | ast.DictComp | ast.GeneratorExp
 _Edit = tuple[str, int, int, str]  # the operator, a stretch of bytes, and what replaces it
 
+OPERATORS = (
+    *("arithmetic", "bound", "comparison", "constant", "deletion", "logic"),
+    *("omission", "opposite", "order", "string", "variable"),
+)
 _SYMBOLS = {
     **{"<": ("<=", ">"), "<=": ("<", ">="), ">": (">=", "<"), ">=": (">", "<=")},
     **{"==": ("!=", "<=", ">="), "!=": ("==", "<", ">"), "and": ("or",), "or": ("and",)},

@@ -17,10 +17,12 @@ def patch_of(task: Task, changes: Changes, config: SandboxConfig) -> str:
     """A diff that `git apply` takes."""
     with at_start(config, task) as sandbox:
         before = originals(sandbox, changes)
-    return "".join(_diff(p, before.get(p), new) for p, new in sorted(changes.items()) if before.get(p) != new)
+    return "".join(
+        diff_of(p, before.get(p), new) for p, new in sorted(changes.items()) if before.get(p) != new
+    )
 
 
-def _diff(path: str, old: str | None, new: str | None) -> str:
+def diff_of(path: str, old: str | None, new: str | None) -> str:
     a, b = (
         json.dumps(f"{side}/{path}", ensure_ascii=False) if '"' in path else f"{side}/{path}" for side in "ab"
     )

@@ -45,9 +45,11 @@ def grade_file(config: GradeConfig) -> None:
         key = journal.key([journal.key(task), changes])
         if not (result := journal.get(key)):
             try:
-                journal.add(key, result := dataclasses.asdict(grade(task, changes, config.sandbox)))
+                found = grade(task, changes, config.sandbox)
+                result = {"reward": found.reward, "reason": found.reason, "detail": found.detail}
+                journal.add(key, result)
             except SandboxError as error:
-                result = {"reward": None, "reason": f"error: {error}"}
+                result = {"reward": None, "reason": f"error: {error}", "detail": ""}
         return {"id": name, **result}
 
     errors: collections.Counter[str] = collections.Counter()

@@ -28,6 +28,7 @@ class Trial:
     errors: Mapping[str, str] = dataclasses.field(default_factory=dict)  # under pytest, why each failed
     output: str = ""  # its last lines
     exit_code: int = 0
+    diff: str = ""  # of the submission
 
 
 class _Record(msgspec.Struct):

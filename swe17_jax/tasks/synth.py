@@ -1,12 +1,14 @@
 """`tasks synth`: plants bugs in a Python repository or in solutions, and keeps those that tests catch."""
 
 import dataclasses
+import fnmatch
+import functools
 import itertools
 import math
 import random
 import re
 import time
-from collections.abc import Callable, Iterator, Mapping, Sequence
+from collections.abc import Callable, Collection, Iterator, Mapping, Sequence
 from pathlib import Path
 
 import xxhash
@@ -17,7 +19,7 @@ from swe17_jax.progress import say
 from swe17_jax.records import Repo, Task
 from swe17_jax.sandbox import SandboxConfig, check_sandbox
 from swe17_jax.store.outputs import check_output
-from swe17_jax.tasks import cheats, mutants, repairs, reports, stage
+from swe17_jax.tasks import cheats, functions, mutants, repairs, reports, stage
 from swe17_jax.tasks.files import load_tasks, make_repo, parse_task
 from swe17_jax.tasks.grading import Verifier
 from swe17_jax.tasks.journal import Journal
@@ -28,11 +30,13 @@ from swe17_jax.tasks.trees import read_tree
 
 _CLEAN_RUNS = 3
 _SHOWN_FAILURES = 3
+_SHORT_MESSAGE = 80  # characters
 _TRIES_PER_TASK = 20  # tests that catch fewer bugs than this allows are not worth the wait
 # Python that the tests do not import.
 _ASIDE = re.compile(
     r"(docs?|examples?|bench(marks?)?|scripts|tools)/|(.*/)?(setup|noxfile|versioneer|_?_version_?_?|__main__)\.py"
 )
+_TEST_MODULE = re.compile(r"(^|/)(test_[^/]*|[^/]*_test)\.py$")
 _PLACE = re.compile(r"""\.py["']?(:|, line )\d+""")
 
 
@@ -49,16 +53,46 @@ class SynthConfig:
     max_test_s: float = option(120.0, "Refuse a repository whose tests take longer than this.")
     sandbox: SandboxConfig = dataclasses.field(default_factory=SandboxConfig)
     tasks: str = option("", "In place of --repo, a task file: the bugs are planted in its solutions.")
+    source_files: str = option(
+        "", "Plant bugs only in these files: patterns with commas between. Empty: any."
+    )
+    test_files: str = option(
+        "", "Leave out every test_*.py and *_test.py but these: patterns with commas between."
+    )
+    operators: str = option(
+        "", f"The kinds of bug, with commas between. Empty: {', '.join(mutants.OPERATORS)}."
+    )
+    max_function_chars: int = option(
+        0, "Plant bugs only in functions this short, not counting their docstrings. 0: anywhere."
+    )
+    name_function: bool = option(False, "A short prompt that names the function, and one test that fails.")
 
     def __post_init__(self) -> None:
         require(self.count >= 1, "--count must be at least 1")
         require(0 < self.max_mb <= 1024, f"--max_mb is {self.max_mb}, not in (0, 1024]")
         require(0 < self.max_test_s <= 3600, f"--max_test_s is {self.max_test_s}, not in (0, 3600]")
+        require(self.max_function_chars >= 0, "--max_function_chars must be at least 0")
+        for name in _listed(self.operators):
+            require(name in mutants.OPERATORS, f"--operators has {name!r}, not one of {mutants.OPERATORS}")
+        for name in ("source_files", "test_files", "operators", "max_function_chars", "name_function"):
+            require(not (self.tasks and getattr(self, name)), f"--{name} needs --repo")
+
+
+def _listed(flag: str) -> list[str]:
+    return [word.strip() for word in flag.split(",") if word.strip()]
+
+
+def _matching(paths: Collection[str], patterns: str, flag: str) -> set[str]:
+    """All of them, if there is no pattern."""
+    found = {pattern: fnmatch.filter(paths, pattern) for pattern in _listed(patterns)}
+    for pattern, matches in found.items():
+        require(matches, f"--{flag}: {pattern!r} matches no such file")
+    return set().union(*found.values()) if found else set(paths)
 
 
 def synth(config: SynthConfig) -> None:
     require(bool(config.repo) != bool(config.tasks), "give one of --repo and --tasks")
-    verdicts, journal = _from_repo(config) if config.repo else _from_tasks(config)
+    verdicts, journal = plant_in_repo(config) if config.repo else _from_tasks(config)
     stage.conclude(verdicts, config.out, journal)
 
 
@@ -72,22 +106,29 @@ def _from_tasks(config: SynthConfig) -> tuple[list[Verdict], Journal]:
     return unusable + _plant(repairs.candidates(usable, config.seed), repairs.judge, config, journal), journal
 
 
-def _from_repo(config: SynthConfig) -> tuple[list[Verdict], Journal]:
+def plant_in_repo(config: SynthConfig) -> tuple[list[Verdict], Journal]:
     check_output(config.out)
     root = Path(config.repo).expanduser().resolve()
     tree = read_tree(root, config.max_mb)
+    test_modules = [path for path in tree if _TEST_MODULE.search(path)]
+    left_out = set(test_modules) - _matching(test_modules, config.test_files, "test_files")
+    tree = {path: text for path, text in tree.items() if path not in left_out}
     tests = {path: text for path, text in tree.items() if cheats.is_test(path)}
     files = tree if config.show_tests else {path: text for path, text in tree.items() if path not in tests}
     require(any(path.endswith(".py") for path in tests), f"{root} has no tests: no tests/ and no test_*.py")
     sources = _sources(tree)
     require(sources, f"{root} has no Python code besides its tests, its scripts and files that have copies")
+    sources = {p: sources[p] for p in sorted(_matching(sources, config.source_files, "source_files"))}
     check_sandbox(config.sandbox)
 
-    journal = stage.open_journal(config.out, ("synth", config.max_test_s, config.sandbox))
+    journal = stage.open_journal(
+        config.out, ("synth", config.max_test_s, config.name_function, config.sandbox)
+    )
     expected, timeout_s = _clean_runs(make_repo(root.name, files, tests, ()), config, journal)
     repo = make_repo(root.name, files, tests, expected)
-    candidates = _candidates(repo, sources, timeout_s, random.Random(config.seed))
-    return _plant(candidates, _judge, config, journal), journal
+    candidates = _candidates(repo, sources, timeout_s, config)
+    judge = functools.partial(_judge, name_function=config.name_function)
+    return _plant(candidates, judge, config, journal), journal
 
 
 def _plant(
@@ -153,13 +194,26 @@ def _cause(trial: Trial, config: SynthConfig) -> str:
     return cause + "\n--sandbox.packages names a folder of its dependencies" * ("No module named" in cause)
 
 
+def _is_wanted(bug: mutants.Mutant, config: SynthConfig) -> bool:
+    if config.operators and bug.operator not in _listed(config.operators):
+        return False
+    if not (config.max_function_chars or config.name_function):
+        return True
+    function = functions.functions(bug.source).get(bug.function)
+    if function is None or bug.line - 1 not in function.lines:
+        return False
+    most = config.max_function_chars
+    return not most or len(functions.show(bug.source, bug.function)) <= most
+
+
 def _candidates(
-    repo: Repo, sources: Mapping[str, str], timeout_s: float, rng: random.Random
+    repo: Repo, sources: Mapping[str, str], timeout_s: float, config: SynthConfig
 ) -> Iterator[Task]:
     """The functions of all files take turns. The prompts wait for the symptoms."""
     name = repo.name.rpartition("@")[0]
     paths = {text: path for path, text in sources.items()}
-    for bug in mutants.draw([bug for text in sources.values() for bug in mutants.mutants(text)], rng):
+    bugs = [bug for text in sources.values() for bug in mutants.mutants(text) if _is_wanted(bug, config)]
+    for bug in mutants.draw(bugs, random.Random(config.seed)):
         path = paths[bug.source]
         row = {
             "id": f"{name}-{xxhash.xxh3_64_hexdigest(f'{repo.name} {path} {bug.text}'.encode())[:12]}",
@@ -173,7 +227,7 @@ def _candidates(
         yield parse_task(row, {repo.name: repo})
 
 
-def _judge(task: Task, config: SandboxConfig) -> Verdict:
+def _judge(task: Task, config: SandboxConfig, name_function: bool) -> Verdict:
     trial = Verifier(task, config).run({})
     failed = reports.unmet(task.expected, trial.results)
     if trial.failure == "timeout":
@@ -182,24 +236,39 @@ def _judge(task: Task, config: SandboxConfig) -> Verdict:
         return Verdict(task.id, reason="breaks_suite: some tests are not even collected or run")
     if not failed:
         return Verdict(task.id, reason=f"not_caught: no test notices this bug in {task.family}")
-    return Verdict(task.id, dataclasses.replace(task, prompt=_prompt(task, failed, trial.errors)))
+    # Different tests say more than one test with different parameters.
+    shown = mutants.in_turns(failed, lambda test: test.partition("[")[0])[:_SHOWN_FAILURES]
+    symptoms = [_symptom(task, test, trial.errors.get(test, "")) for test in shown]
+    prompt = _short_prompt(task, *symptoms[0]) if name_function else _prompt(task, len(failed), symptoms)
+    prompt = prompt.encode(errors="replace").decode()
+    return Verdict(task.id, dataclasses.replace(task, prompt=prompt, extra={"failing": shown}))
 
 
-def _prompt(task: Task, failed: Sequence[str], errors: Mapping[str, str]) -> str:
+def _symptom(task: Task, test: str, error: str) -> tuple[str, list[str]]:
+    """A test's name and the lines of its error, less whatever shows the place of the bug, or its fix."""
     [(path, fixed)] = task.solution.items()
     old, new = ({squeeze(line) for line in text.splitlines()} for text in (fixed, task.files[path]))
 
     def is_telling(line: str) -> bool:
         return bool(_PLACE.search(line)) or any(changed in squeeze(line) for changed in old ^ new if changed)
 
+    lines = re.sub(r"\b0x[0-9a-f]{6,}", "0x...", error).splitlines()
+    name = test.partition("[")[0] if is_telling(test) else test[:200]
+    return name, [line for line in lines if line.strip() and not is_telling(line)]
+
+
+def _prompt(task: Task, failed: int, symptoms: Sequence[tuple[str, list[str]]]) -> str:
     lines = [
         "There is a bug in this repository. Find it and fix it in the source code.",
         "",
-        f"It makes {len(failed)} of the {len(task.expected)} tests fail, among them:",
+        f"It makes {failed} of the {len(task.expected)} tests fail, among them:",
     ]
-    # Different tests say more than one test with different parameters.
-    for test in mutants.in_turns(failed, lambda test: test.partition("[")[0])[:_SHOWN_FAILURES]:
-        message = re.sub(r"\b0x[0-9a-f]{6,}", "0x...", errors.get(test, ""))
-        lines += ["", test.partition("[")[0] if is_telling(test) else test[:200]]
-        lines += [f"    {line}" for line in message.splitlines() if line.strip() and not is_telling(line)]
-    return "\n".join(lines).encode(errors="replace").decode()
+    for test, error in symptoms:
+        lines += ["", test, *(f"    {line}" for line in error)]
+    return "\n".join(lines)
+
+
+def _short_prompt(task: Task, test: str, error: Sequence[str]) -> str:
+    function, test = task.family.rpartition(":")[2], test.partition("[")[0].rpartition("::")[2]
+    cause = f": {error[0][:_SHORT_MESSAGE]}" if error else "."
+    return f"Fix the bug in `{function}`. It makes {test} fail{cause}"

@@ -48,9 +48,14 @@ def from_segment(segment: Segment, advantage: float, replay: bool) -> Example:
     )
 
 
+def from_sequence(tokens: Sequence[int], trained: Sequence[int]) -> Example:
+    """For SFT."""
+    nothing = np.zeros(len(trained), np.int32)
+    return Example(np.array(tokens, np.int32), np.array(trained), 1.0, nothing, nothing, nothing[:0])
+
+
 def from_demonstration(prompt: Sequence[int], reply: Sequence[int]) -> Example:
-    tokens, nothing = np.array([*prompt, *reply], np.int32), np.zeros(len(reply), np.int32)
-    return Example(tokens, np.arange(len(prompt), len(tokens)), 1.0, nothing, nothing, nothing[:0])
+    return from_sequence([*prompt, *reply], range(len(prompt), len(prompt) + len(reply)))
 
 
 class Rows(NamedTuple):

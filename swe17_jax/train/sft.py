@@ -2,6 +2,8 @@
 
 import itertools
 import math
+import threading
+import time
 from collections.abc import Iterator, Sequence
 
 import numpy as np
@@ -13,7 +15,12 @@ from jax.typing import DTypeLike
 from swe17_jax.errors import Error
 from swe17_jax.model.config import ModelConfig
 from swe17_jax.model.transformer import Params
-from swe17_jax.progress import bar
+from swe17_jax.progress import bar, say
+from swe17_jax.protocols import Store
+from swe17_jax.store import documents, layout
+from swe17_jax.store.results import StepMetrics
+from swe17_jax.train.checkpoints import Checkpoints
+from swe17_jax.train.epoch import Epoch
 from swe17_jax.train.learner import Learner, OptimizerConfig
 from swe17_jax.train.packing import Example
 from swe17_jax.train.step import sft_loss
@@ -23,6 +30,40 @@ def _shuffled(examples: Sequence[Example], seed: int) -> Iterator[Example]:
     rng = np.random.default_rng(seed)
     while True:
         yield from (examples[i] for i in rng.permutation(len(examples)))
+
+
+class Progress:
+    """Keeps a fine-tune's checkpoints and losses in a store, so that it can resume."""
+
+    def __init__(self, store: Store, every_s: float, stop: threading.Event) -> None:
+        self._store, self._every_s, self._stop = store, every_s, stop
+        self._epoch = Epoch(store)
+        self._checkpoints = Checkpoints(store, self._epoch.number, prune=True)
+        self._saved_at = time.monotonic()
+
+    def restore(self, learner: Learner) -> list[float]:
+        """The losses of the steps that the learner has then taken. With none, it is left alone."""
+        if not (restored := self._checkpoints.restore_latest(learner.abstract_state)):
+            return []
+        checkpoint, learner.state = restored
+        say(f"Resuming SFT from step {checkpoint.step}")
+        steps = (
+            documents.read(self._store, layout.metrics(n + 1), StepMetrics) for n in range(checkpoint.step)
+        )
+        return [math.nan if step is None else step.values["loss"] or 0.0 for step in steps]
+
+    def record(self, step: int, loss: float, learner: Learner) -> bool:
+        """Returns whether to go on. If not, this step is saved."""
+        self._epoch.check()
+        stopping = self._stop.is_set()
+        self._store.put(layout.metrics(step), documents.encode(StepMetrics(step, {"loss": loss})))
+        if stopping or time.monotonic() - self._saved_at >= self._every_s:
+            self._checkpoints.save(step, learner.state, {})
+            self._saved_at = time.monotonic()
+        return not stopping
+
+    def close(self) -> None:
+        self._checkpoints.close()
 
 
 def fine_tune(
@@ -36,8 +77,9 @@ def fine_tune(
     seed: int,
     dtype: DTypeLike,
     mesh: Mesh,
+    kept: Progress | None = None,
 ) -> tuple[Params, list[float]]:
-    """Returns the bfloat16 weights and each step's loss.
+    """Returns the bfloat16 weights and each step's loss. If `kept` says to stop, there are fewer steps.
 
     The rate warms up for a twentieth of the steps, then decays to a tenth along a cosine.
     """
@@ -45,17 +87,20 @@ def fine_tune(
     schedule = optax.warmup_cosine_decay_schedule(peak / (warmup + 1), peak, warmup, steps, peak / 10)
     context = max(len(example.tokens) for example in examples)
     learner = Learner(optimizer, model, sft_loss, context, dtype, mesh, schedule)
-    learner.start(params)
-    stream, losses = _shuffled(examples, seed), []
-    with bar("SFT", steps, unit="step") as progress:
-        for step in range(1, steps + 1):
+    losses = kept.restore(learner) if kept else []
+    if not losses:
+        learner.start(params)
+    stream = itertools.islice(_shuffled(examples, seed), len(losses) * batch_size, None)
+    with bar("SFT", steps, initial=len(losses), unit="step") as progress:
+        for step in range(len(losses) + 1, steps + 1):
             chosen = list(itertools.islice(stream, batch_size))
-            loss = learner.step(learner.pack(chosen, sum(len(example.positions) for example in chosen)))[
-                "loss"
-            ]
+            trained = sum(len(example.positions) for example in chosen)
+            loss = learner.step(learner.pack(chosen, trained))["loss"]
             if not math.isfinite(loss):
                 raise Error(f"the loss is not finite at step {step}; try a lower --optimizer.learning_rate")
             progress.set_postfix(loss=f"{loss:.3f}", refresh=False)
             progress.update()
             losses.append(loss)
+            if kept and not kept.record(step, loss, learner):
+                break
     return unflatten_dict(learner.weights(), sep="/"), losses

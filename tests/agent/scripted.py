@@ -52,7 +52,7 @@ class Replies:
 def make_agent(sampler, *, environment=Environment, tokenizer=TOKENIZER, task=TASK, timeout_s=20, **limits):
     """With a real sandbox and grader."""
     config, sandbox = AgentConfig(**{"max_turns": 20} | limits), SandboxConfig(timeout_s=timeout_s)
-    chat = Chat(tokenizer, environment, config.max_turns == 1)
+    chat = Chat.of(tokenizer, environment, config)
     opener = functools.partial(open_sandbox, sandbox)
     return Agent(
         fit(config, chat, [task], 1 << 20), chat, sampler, opener, Grader(SandboxConfig(timeout_s=20))

@@ -10,7 +10,8 @@ import pytest
 from flax.traverse_util import flatten_dict
 
 from swe17_jax.agent import Environment
-from swe17_jax.agent.chat import ASK_FOR_SUMMARY, BEFORE_SUMMARY
+from swe17_jax.agent.chat import ASK_FOR_SUMMARY
+from swe17_jax.agent.dialect import BEFORE_SUMMARY
 from swe17_jax.engine.config import EngineConfig
 from swe17_jax.engine.jax_engine import JaxEngine
 from swe17_jax.errors import InputError

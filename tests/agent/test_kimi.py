@@ -8,7 +8,9 @@ import tokenizers
 
 from swe17_jax.agent import Environment
 from swe17_jax.agent.chat import ASK_FOR_SUMMARY, Chat
+from swe17_jax.agent.formats import fenced_manual
 from swe17_jax.agent.repair import brief, demonstration
+from swe17_jax.agent.tools import tools_of
 from swe17_jax.records import Stop
 from swe17_jax.tokenizer import Tokenizer
 from tests.agent.scripted import FIX, FIXED, SUBMIT, TASK, play
@@ -107,7 +109,8 @@ def test_deepseek_v3_gets_fenced_commands(version, opening):
     vocabulary.add_tokens(["<｜User｜>", "<｜Assistant｜>"])
     tokenizer = Tokenizer(files | {"tokenizer.json": vocabulary.to_str().encode()})
     played = play(FIX, SUBMIT, tokenizer=tokenizer)
-    request, turn = Chat(tokenizer, Environment, one_turn=False).request(TASK), f"<｜Assistant｜>{opening}"
+    request = f"{fenced_manual(tools_of(Environment))}\n\n{Environment.prompt(TASK)}"
+    turn = f"<｜Assistant｜>{opening}"
     assert tokenizer.decode(played.sampler.requests[1].prompt) == (
         f"{start}<｜User｜>{request}{turn}{FIX}{end}<｜User｜>Wrote calc.py.{turn}"
     )

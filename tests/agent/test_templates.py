@@ -156,7 +156,10 @@ def test_calls_whose_results_could_not_be_shown_are_not_run(both):
 def test_a_format_that_we_cannot_read_gets_fenced_commands(both):
     ours, render = both
     played = play(FIX, SUBMIT, tokenizer=ours)
-    request = {"role": "user", "content": Chat(ours, Environment, one_turn=False).request(TASK)}
+    request = {
+        "role": "user",
+        "content": f"{formats.fenced_manual(tools_of(Environment))}\n\n{FIRST[0]['content']}",
+    }
     turn = [{"role": "assistant", "content": FIX}, {"role": "user", "content": "Wrote calc.py."}]
     first, second = (list(r.prompt) for r in played.sampler.requests)
     assert first == render([request], None)

@@ -1,10 +1,8 @@
-import gzip
 import json
 import os
 from pathlib import Path
 
 import huggingface_hub
-import numpy as np
 import pytest
 
 from swe17_jax.agent import Environment
@@ -14,10 +12,8 @@ from swe17_jax.agent.limits import fit
 from swe17_jax.cli import COMMANDS
 from swe17_jax.cli.flags import parse
 from swe17_jax.cli.tasks import STEPS
-from swe17_jax.model import load_model
 from swe17_jax.options import flatten
 from swe17_jax.run.config import RunConfig
-from swe17_jax.run.supervised import read_examples
 from swe17_jax.tasks.files import load_tasks
 from swe17_jax.tokenizer import Tokenizer
 from tests.checkpoints import byte_tokenizer_files, write_tiny_model
@@ -38,7 +34,7 @@ def workspace(tmp_path, monkeypatch):
     def no_hub(*args, **kwargs):
         raise OSError("404 Not Found")
 
-    monkeypatch.setattr(huggingface_hub, "snapshot_download", no_hub)
+    monkeypatch.setattr(huggingface_hub, "hf_hub_download", no_hub)
     monkeypatch.chdir(tmp_path)
     write_tiny_model(tmp_path / "model", files=byte_tokenizer_files(), vocab_size=320)
     for name, text in {
@@ -69,7 +65,7 @@ def workspace(tmp_path, monkeypatch):
         ("run --tasks=long --model=model", "task 'b': its prompt is too long"),
         ("run --tasks=unsolved --model=model", "no training task's solution passes"),
         ("run --model=gpt", "unknown architecture 'gpt2'"),
-        ("run --model=no/such", "'no/such' is not a folder, and the hub did not serve it: 404"),
+        ("run --model=no/such", "'no/such' is not a folder, and the hub did not serve its config.json: 404"),
         ("run --model=/no/such", "not a folder or a hub id"),
         ("run --stepz=3", "stepz"),
         ("run --steps=many", "steps"),
@@ -111,7 +107,13 @@ def workspace(tmp_path, monkeypatch):
         ("tasks calibrate --model=model --tasks=good --out=new --samples=1", "no rate out of --samples=1"),
         ("sft --model=model --data=good", "--out is required"),
         ("sft --model=model --data=good --out=model", "not empty"),
-        ("sft --model=model --data=long --out=new", "long, line 2"),
+        ("sft --model=model --data=cut --out=new", "cut, line 2"),
+        ("sft --model=model --data=model --out=new", "holds no file whose name ends in .traj"),
+        ("eval --model=model --tasks=good --episodes=good", "--episodes=good is also the input"),
+        ("episodes --run_dir=absent --json --list", "exclude each other"),
+        ("tasks demonstrate --tasks=good --out=new", "--model is missing"),
+        ("tasks synth --repo=. --out=new --operators=typo", "'typo'"),
+        ("run --preset=tiny --warm_start.tasks=3", "needs a --model"),
     ],
 )
 def test_bad_input_gets_a_short_message_and_writes_nothing(arguments, cause, tmp_path, capsys):
@@ -152,38 +154,6 @@ def test_a_flag_file_as_windows_saves_it(start, tmp_path):
     (tmp_path / "flags").write_bytes(f"{start}--steps=7\r\n\r\n--noloss.replay\r\n--seed=1\r\n".encode())
     config = parse("", ["--flagfile=flags", "--seed", "2", "--lockstep"], RunConfig())
     assert (config.steps, config.loss.replay, config.seed, config.lockstep) == (7, False, 2, True)
-
-
-def test_sft_trains_each_assistant_turn_and_nothing_else(tmp_path):
-    roles = ["system", "user", "assistant", "user", "assistant"]
-    rows = [{"messages": [{"role": role, "content": str(i)} for i, role in enumerate(roles)]}]
-    rows += [{"prompt": "5", "completion": "<|im_end|>"}, json.loads(task("a"))]
-    (tmp_path / "data").write_text("\n".join(map(json.dumps, rows)))
-    tokenizer = Tokenizer(byte_tokenizer_files())
-    examples = read_examples("data", tokenizer, 1024)
-    assert [tokenizer.decode(e.tokens[e.positions[:-1]]) for e in examples] == [
-        *("2", "4", "<|im_end|>"),
-        "def add(a, b):\n    return a + b\n```",
-    ]
-    assert all(
-        [token in tokenizer.stop_ids for token in e.tokens[e.positions]].count(True) == 1 for e in examples
-    )
-
-
-def test_sft_writes_a_model_that_says_what_it_was_taught(tmp_path, capsys, laptop):
-    (tmp_path / "data.gz").write_bytes(gzip.compress(b'{"prompt": "hi", "completion": "a reply"}\n'))
-    arguments = [
-        "--model=model",
-        "--data=data.gz",
-        "--out=new",
-        "--steps=40",
-        "--optimizer.learning_rate=0.03",
-    ]
-    assert call(capsys, "sft", *arguments)[0] == 0
-    (example,) = read_examples("data.gz", Tokenizer(byte_tokenizer_files()), 1024)
-    for name, learned in [("model", False), ("new", True)]:
-        guesses = np.argmax(load_model(name).logits(example.tokens[None])[0], -1)
-        assert np.array_equal(guesses[example.positions - 1], example.tokens[example.positions]) == learned
 
 
 def test_a_solution_that_cannot_fit_a_reply_gets_a_warning(capsys):

@@ -9,7 +9,7 @@ import pytest
 from swe17_jax.cli import COMMANDS, dispatch
 
 PAGE = Path(__file__).parents[2] / "docs/flags.md"
-TASKS = "import", "synth", "check", "harden", "calibrate", "grade"
+TASKS = "import", "synth", "check", "harden", "calibrate", "demonstrate", "grade"
 HEAD = """# Flags
 
 Every command also takes `--flagfile=FILE` and `--help`. The defaults are the default preset's;

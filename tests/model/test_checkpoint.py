@@ -85,7 +85,7 @@ def test_a_tied_head_may_be_stored_only_if_it_equals_the_embedding(folder):
 @pytest.mark.parametrize(
     ("name", "cause"),
     [
-        ("nobody/nothing", r"'nobody/nothing'.*404 Not Found$"),
+        ("nobody/nothing", r"'nobody/nothing'.*404 Not Found"),
         ("./no/folder", "not a folder or a hub id"),
         ("", "''"),
     ],
@@ -94,31 +94,9 @@ def test_a_missing_model_is_named(monkeypatch, name, cause):
     def absent(*_, **__):
         raise OSError("404 Not Found\n\nA long explanation.")
 
-    monkeypatch.setattr(huggingface_hub, "snapshot_download", absent)
+    monkeypatch.setattr(huggingface_hub, "hf_hub_download", absent)
     with pytest.raises(InputError, match=cause):
         load_model(name)
-
-
-def test_an_unknown_architecture_is_refused_before_its_weights_are_downloaded(folder, monkeypatch):
-    asked = []
-    monkeypatch.setattr(
-        huggingface_hub, "snapshot_download", lambda _, allow_patterns: asked.extend(allow_patterns) or folder
-    )
-    assert_loads("someone/tiny")
-    asked.clear()
-    (folder / "config.json").write_text(json.dumps(settings(model_type="mamba")))
-    with pytest.raises(InputError, match="mamba"):
-        load_model("someone/tiny")
-    assert asked and not any("safetensors" in pattern for pattern in asked)
-
-
-@pytest.mark.parametrize(
-    ("tokens", "cause"),
-    [([[96]], "vocabulary"), ([[-1]], "vocabulary"), ([1], "batch"), ([[1.5]], "integers")],
-)
-def test_bad_tokens_are_refused(tokens, cause):
-    with pytest.raises(InputError, match=cause):
-        tiny_model().logits(tokens)
 
 
 def test_only_an_earlier_export_may_be_replaced(folder, tmp_path):

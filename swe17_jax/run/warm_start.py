@@ -1,0 +1,47 @@
+"""A run's warm start: SFT on demonstrations that a script plays, of the run's own training tasks."""
+
+import dataclasses
+import random
+from collections.abc import Sequence
+
+from swe17_jax import world
+from swe17_jax.agent.chat import Chat
+from swe17_jax.caches import cache_folder
+from swe17_jax.errors import require
+from swe17_jax.model import hub
+from swe17_jax.model.transformer import Params
+from swe17_jax.progress import say
+from swe17_jax.records import Task
+from swe17_jax.run.config import RunConfig
+from swe17_jax.run.demonstrations import demonstrate
+from swe17_jax.run.plugin import environment_for
+from swe17_jax.run.sft_data import Encoder
+from swe17_jax.run.supervised import PROGRESS, SftConfig, fingerprint, train_into
+from swe17_jax.tasks.journal import Journal
+from swe17_jax.tokenizer import Tokenizer
+
+
+def warm_start(config: RunConfig, files: dict[str, bytes], tasks: Sequence[Task]) -> Params:
+    """Each stage resumes. The result stays in the cache, for every run that would start from the same."""
+    require(world.size() == 1, "a warm start is made by one process; on a pod, make it with `swe17 sft`")
+    warm, model, tokenizer = config.warm_start, hub.config_of(files), Tokenizer(files)
+    params = hub.fetch_params(config.model, model)
+    solvable = [task for task in tasks if task.has_solution]
+    require(solvable, "a warm start needs training tasks with solutions; see --warm_start.tasks")
+    chosen = random.Random(config.seed).sample(solvable, min(warm.tasks, len(solvable)))
+    say(f"Warm start: a script demonstrates {len(chosen)} training tasks, and the model learns from those")
+
+    chat = Chat.of(tokenizer, environment_for(config.plugin, config.agent), config.agent)
+    deciding = config.agent, config.plugin, config.seed, warm.mistake_rate, tokenizer.digest
+    journal = Journal.in_cache(("warm start", *deciding))
+    rows = demonstrate(chosen, chat, config.agent, config.sandbox, journal, warm.mistake_rate, config.seed)
+    examples = Encoder(tokenizer, config.agent, model.max_positions).encode([(r["id"], r) for r in rows])
+
+    optimizer = dataclasses.replace(config.optimizer, name="adamw", learning_rate=warm.learning_rate)
+    settings = SftConfig(
+        batch_size=warm.batch_size, seed=config.seed, optimizer=optimizer, devices=config.devices
+    )
+    out = cache_folder() / "warm_starts" / fingerprint(settings, files, params, examples)
+    if (out / PROGRESS).exists() or not out.exists():
+        train_into(out, settings, files, params, examples)
+    return hub.fetch_params(out, model)
