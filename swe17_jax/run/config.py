@@ -46,19 +46,20 @@ PRESETS: dict[str, dict[str, Any]] = {
         "agent.summary_tokens": 5,
     },
     "repo": {
-        "steps": 20,
-        "warm_start.tasks": 200,
-        "train.groups_per_step": 4,
+        "steps": 16,
+        "warm_start.tasks": 80,
         "train.checkpoint_every": 5,
+        "rollout.group_size": 4,
         "rollout.eval_every": 0,
         "rollout.eval_samples": 2,
         "engine.slots": 32,
         "length.penalty": "alternating",
+        "length.kept_reward": 0.8,
         "length.second_cost": 0.0,  # on two cores, that time is mostly the wait for one
         "agent.tools": "functions",
         "agent.system": "You fix bugs.",
-        "agent.max_turns": 8,
-        "agent.context": 704,
+        "agent.max_turns": 6,
+        "agent.context": 672,
         "agent.max_tokens": 80,
         "agent.observation_tokens": 80,
         "agent.summary_tokens": 32,
@@ -66,7 +67,7 @@ PRESETS: dict[str, dict[str, Any]] = {
 }
 PRETRAINED_PRESETS = ("default", "repo")
 PRESET_HELP = "The agent plays as it does in this preset of `run`."
-MISTAKE_RATE = 0.25
+MISTAKE_RATE = 0.4
 MISTAKE_HELP = "With the function tools, the share of demonstrations that first make a wrong edit."
 
 

@@ -4,7 +4,6 @@ import dataclasses
 import json
 from typing import Any
 
-from swe17_jax.agent.chat import Chat
 from swe17_jax.agent.config import AgentConfig
 from swe17_jax.errors import require
 from swe17_jax.model import hub
@@ -29,7 +28,7 @@ class DemonstrateConfig:
     mistake_rate: float = option(MISTAKE_RATE, MISTAKE_HELP)
     seed: int = option(0, "Chooses the mistakes.")
     plugin: str = option("", PLUGIN_HELP)
-    agent: AgentConfig = dataclasses.field(default_factory=lambda: AgentConfig(max_turns=100))
+    agent: AgentConfig = dataclasses.field(default_factory=AgentConfig)
     sandbox: SandboxConfig = dataclasses.field(default_factory=SandboxConfig)
 
     def __post_init__(self) -> None:
@@ -50,9 +49,11 @@ def write_demonstrations(config: DemonstrateConfig) -> None:
         require(len(families) > 1, "tasks of one family cannot be held out; give --hold_out=false")
         tasks, _ = hold_out(tasks)
     tokenizer = Tokenizer(hub.read_files(config.model))
-    chat = Chat.of(tokenizer, environment_for(config.plugin, config.agent), config.agent)
+    environment = environment_for(config.plugin, config.agent)
     journal = stage.open_journal(config.out, ("demonstrate", config, tokenizer.digest))
-    rows = demonstrate(tasks, chat, config.agent, config.sandbox, journal, config.mistake_rate, config.seed)
+    rows = demonstrate(
+        tasks, tokenizer, environment, config.agent, config.sandbox, journal, config.mistake_rate, config.seed
+    )
     write_whole(config.out, "".join(json.dumps(row) + "\n" for row in rows).encode())
     journal.remove()
     skipped = f"; {len(given) - len(tasks)} more are held out" * config.hold_out

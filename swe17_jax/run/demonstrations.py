@@ -9,6 +9,7 @@ import sys
 from collections.abc import Hashable, Sequence
 from typing import Any
 
+from swe17_jax.agent import Environment
 from swe17_jax.agent.chat import ASK_FOR_SUMMARY, Chat
 from swe17_jax.agent.config import AgentConfig
 from swe17_jax.agent.dialect import assistant
@@ -27,6 +28,7 @@ from swe17_jax.sandbox import SandboxConfig, check_sandbox, open_sandbox, usable
 from swe17_jax.sandbox.workspace import at_start, originals
 from swe17_jax.tasks.grading import Verifier
 from swe17_jax.tasks.journal import Journal
+from swe17_jax.tokenizer import Tokenizer
 
 
 class _Player:
@@ -98,15 +100,20 @@ def _demonstrate(
 
 def demonstrate(
     tasks: Sequence[Task],
-    chat: Chat,
+    tokenizer: Tokenizer,
+    environment: type[Environment],
     agent: AgentConfig,
     sandbox: SandboxConfig,
     journal: Journal,
     mistake_rate: float = MISTAKE_RATE,
     seed: int = 0,
 ) -> list[dict[str, Any]]:
-    """A row for each task that the script solves. Those in the journal are not played again."""
-    require(agent.max_turns > 1, "a script plays with tools, so --agent.max_turns must be above 1")
+    """A row for each task that the script solves. Those in the journal are not played again.
+
+    The script takes as many turns as it needs, so that it shows how an episode ends.
+    """
+    agent = dataclasses.replace(agent, max_turns=sys.maxsize)
+    chat = Chat.of(tokenizer, environment, agent)
     check_sandbox(sandbox, tasks)
 
     def attempt(task: Task) -> dict[str, Any]:

@@ -7,6 +7,7 @@ from swe17_jax.agent import Environment, Task, ToolError
 from swe17_jax.sandbox import usable_cores
 from swe17_jax.sandbox.workspace import Workspace
 from swe17_jax.tasks import cheats, functions
+from swe17_jax.tasks.details import without_addresses
 
 _MATCHES = 5  # that a search lists
 _CAUSE_CHARACTERS = 80
@@ -78,7 +79,8 @@ class FunctionTools(Environment):
         cause = re.search(r"^E +(.*)", outcome.stdout, re.MULTILINE)
         last_line = (outcome.stdout + outcome.stderr).strip().rpartition("\n")[2]
         why = "timed out" if outcome.timed_out else cause[1] if cause else last_line
-        return f"Failed: {why[:_CAUSE_CHARACTERS]}"
+        # Addresses differ from run to run, which --lockstep could not repeat.
+        return f"Failed: {without_addresses(why)[:_CAUSE_CHARACTERS]}"
 
     def submit(self) -> str:
         """Ends your work."""

@@ -107,9 +107,8 @@ def _edit_file(path: str, old: str, new: str, summary: str) -> Iterator[Move]:
         read = _bash("sed", "-n", f"{max(start - _LINES_AROUND, 0) + 1},{end + _LINES_AROUND}p", f"./{path}")
         yield Move(read, summary)
         text, first, last = "".join(lines), start, end
-        while not (replaced := "".join(lines[first:last])).strip() or text.count(replaced) > 1:
-            if (first, last) == (0, len(lines)):
-                break
+        # An edit names its place by text that occurs once. `count` would miss occurrences that overlap.
+        while text.find(replaced := "".join(lines[first:last])) != text.rfind(replaced):
             first, last = max(first - 1, 0), min(last + 1, len(lines))
         replacement = "".join(lines[first:start] + wanted[new_start:new_end] + lines[end:last])
         yield Move(Call("edit", {"path": path, "text": replacement, "old": replaced}), summary, read)

@@ -38,7 +38,6 @@ from swe17_jax.train.packing import Example
 from swe17_jax.train.sft import Progress, fine_tune
 
 PROGRESS = "sft.progress"  # a folder in --out, until the model is whole
-_SCRIPT_TURNS = 1000  # for a task that one turn cannot solve
 
 
 @dataclasses.dataclass(frozen=True)
@@ -111,12 +110,11 @@ def _solve(tasks: Sequence[Task], config: SftConfig, tokenizer: Tokenizer, journ
         replies = [as_one_turn(task, chat, config.context) for task in tasks]
         rows = [{"id": task.id, **reply} for task, reply in zip(tasks, replies, strict=True) if reply]
         tasks = [task for task, reply in zip(tasks, replies, strict=True) if not reply]
-        agent = dataclasses.replace(agent, max_turns=_SCRIPT_TURNS)
         if tasks:
             say(f"{len(tasks)} tasks cannot be solved in one reply, so a script solves them with tools")
     if tasks:
         agent = dataclasses.replace(agent, context=agent.context or config.context)
-        rows += demonstrate(tasks, Chat.of(tokenizer, environment, agent), agent, config.sandbox, journal)
+        rows += demonstrate(tasks, tokenizer, environment, agent, config.sandbox, journal)
     return rows
 
 

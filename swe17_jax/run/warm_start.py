@@ -5,7 +5,6 @@ import random
 from collections.abc import Sequence
 
 from swe17_jax import world
-from swe17_jax.agent.chat import Chat
 from swe17_jax.caches import cache_folder
 from swe17_jax.errors import require
 from swe17_jax.model import hub
@@ -24,6 +23,7 @@ from swe17_jax.tokenizer import Tokenizer
 def warm_start(config: RunConfig, files: dict[str, bytes], tasks: Sequence[Task]) -> Params:
     """Each stage resumes. The result stays in the cache, for every run that would start from the same."""
     require(world.size() == 1, "a warm start is made by one process; on a pod, make it with `swe17 sft`")
+    require(config.agent.max_turns > 1, "a warm start teaches tools, so --agent.max_turns must be above 1")
     warm, model, tokenizer = config.warm_start, hub.config_of(files), Tokenizer(files)
     params = hub.fetch_params(config.model, model)
     solvable = [task for task in tasks if task.has_solution]
@@ -31,10 +31,12 @@ def warm_start(config: RunConfig, files: dict[str, bytes], tasks: Sequence[Task]
     chosen = random.Random(config.seed).sample(solvable, min(warm.tasks, len(solvable)))
     say(f"Warm start: a script demonstrates {len(chosen)} training tasks, and the model learns from those")
 
-    chat = Chat.of(tokenizer, environment_for(config.plugin, config.agent), config.agent)
+    environment = environment_for(config.plugin, config.agent)
     deciding = config.agent, config.plugin, config.seed, warm.mistake_rate, tokenizer.digest
     journal = Journal.in_cache(("warm start", *deciding))
-    rows = demonstrate(chosen, chat, config.agent, config.sandbox, journal, warm.mistake_rate, config.seed)
+    rows = demonstrate(
+        chosen, tokenizer, environment, config.agent, config.sandbox, journal, warm.mistake_rate, config.seed
+    )
     examples = Encoder(tokenizer, config.agent, model.max_positions).encode([(r["id"], r) for r in rows])
 
     optimizer = dataclasses.replace(config.optimizer, name="adamw", learning_rate=warm.learning_rate)

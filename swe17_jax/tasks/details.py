@@ -1,5 +1,6 @@
 """Why a submission got its grade, in a bounded text for people to read."""
 
+import re
 from collections.abc import Mapping, Sequence
 
 from swe17_jax.records import DETAIL_CHARACTERS, Changes
@@ -11,6 +12,10 @@ _ID_CHARACTERS, _ERROR_CHARACTERS = 200, 200
 _DIFF_CHARACTERS = 8000
 _DIFF_FILES = 20
 _DIFF_LINES = 2000  # from a file's first change to its last: comparing takes time quadratic in them
+
+
+def without_addresses(error: str) -> str:
+    return re.sub(r"\b0x[0-9a-f]{6,}", "0x...", error)
 
 
 def describe_failure(failed: Sequence[str], trial: Trial) -> str:

@@ -20,6 +20,7 @@ from swe17_jax.records import Repo, Task
 from swe17_jax.sandbox import SandboxConfig, check_sandbox
 from swe17_jax.store.outputs import check_output
 from swe17_jax.tasks import cheats, functions, mutants, repairs, reports, stage
+from swe17_jax.tasks.details import without_addresses
 from swe17_jax.tasks.files import load_tasks, make_repo, parse_task
 from swe17_jax.tasks.grading import Verifier
 from swe17_jax.tasks.journal import Journal
@@ -252,7 +253,7 @@ def _symptom(task: Task, test: str, error: str) -> tuple[str, list[str]]:
     def is_telling(line: str) -> bool:
         return bool(_PLACE.search(line)) or any(changed in squeeze(line) for changed in old ^ new if changed)
 
-    lines = re.sub(r"\b0x[0-9a-f]{6,}", "0x...", error).splitlines()
+    lines = without_addresses(error).splitlines()
     name = test.partition("[")[0] if is_telling(test) else test[:200]
     return name, [line for line in lines if line.strip() and not is_telling(line)]
 

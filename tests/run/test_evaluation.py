@@ -84,3 +84,17 @@ def test_a_task_that_cannot_be_graded_fails_the_command_and_is_played_again(caps
         status, out, err = call(capsys, "eval", *FLAGS)
         assert status == 1 and "pass@1: 50.0%" in out and "no-such-compiler" in err
         assert sorted(engine.asked) == played
+
+
+def test_episodes_hold_each_reply_and_why_it_failed_across_an_interruption(capsys, engine, tmp_path):
+    engine.fails_at = 3
+    assert call(capsys, "eval", *FLAGS, "--episodes=e.jsonl")[0] == 1
+    engine.fails_at = None
+    assert call(capsys, "eval", *FLAGS, "--episodes=e.jsonl")[0] == 0
+    rows = list(map(json.loads, (tmp_path / "e.jsonl").read_text().splitlines()))
+    assert [(row["id"], row["reward"]) for row in rows] == [(str(n), i < n) for n in SOLVED for i in range(4)]
+    assert (
+        rows[0]["messages"][-1]["content"] == f"```python\n{BROKEN}```"
+        and rows[0]["reason"] == "wrong_answer"
+    )
+    assert (rows[0]["detail"], rows[-1]["detail"]) == ("FAILED calc:add(1, 2) returned -1, not 3", "")
