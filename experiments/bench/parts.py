@@ -8,7 +8,6 @@ import sys
 from collections.abc import Sequence
 from typing import Any
 
-import huggingface_hub
 import jax
 import numpy as np
 import tokenizers
@@ -114,9 +113,7 @@ def repair_text(task: Task) -> str:
 
 def make_workload(folder: str = "") -> Workload:
     """The prompts are the first built-in repairs, of different functions, that have the right length."""
-    folder = folder or huggingface_hub.snapshot_download(
-        MODEL, allow_patterns=["*.json", "*.txt", "*.safetensors"]
-    )
+    folder = folder or str(hub.download(MODEL))
     tokenizer, found = tokenizers.Tokenizer.from_file(f"{folder}/tokenizer.json"), {}
     for task in repair_tasks()[0]:
         text = repair_text(task)

@@ -17,6 +17,7 @@ def most_context(config: AgentConfig, max_positions: int) -> int:
 
 
 def fit(config: AgentConfig, chat: Chat, tasks: Sequence[Task], max_positions: int) -> AgentConfig:
+    require(config.max_turns > 1 or config.tools == "shell", "--agent.tools needs --agent.max_turns above 1")
     context = most_context(config, max_positions)
     source = "--agent.context" if context < max_positions else "the model's limit"
     limits = config.within(context, config.max_tokens or max(context // 8, 1))

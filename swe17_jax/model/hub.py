@@ -71,7 +71,9 @@ def _is_absent(name: str, error: Exception) -> bool:
 def _config_file(name: str | os.PathLike[str]) -> Path:
     path = _find(name, "config.json")
     if path is None:
-        raise InputError(f"model {str(name)!r} has no config.json")
+        is_folder = Path(name).expanduser().is_dir()
+        fault = "has no" if is_folder else "is not a folder, and the hub did not serve its"
+        raise InputError(f"model {str(name)!r} {fault} config.json")
     return path
 
 
@@ -93,13 +95,19 @@ def config_of(files: dict[str, bytes]) -> ModelConfig:
     return read_config(read_settings(files, "config.json"))
 
 
-def fetch_params(name: str | os.PathLike[str], config: ModelConfig) -> Params:
-    """The weights, checked but not yet read: a tree of `checkpoint.Stored`."""
-    say(f"Loading the weights of {name}")
+def download(name: str | os.PathLike[str]) -> Path:
+    """The folder that holds the whole model."""
+    read_files(name)
     folder = _config_file(name).parent
     if not _find(name, WEIGHTS) and _find(name, INDEX):
         list(in_threads(functools.partial(_find, name), shard_names(folder), _DOWNLOADS))
-    return read_params(folder, config)
+    return folder
+
+
+def fetch_params(name: str | os.PathLike[str], config: ModelConfig) -> Params:
+    """The weights, checked but not yet read: a tree of `checkpoint.Stored`."""
+    say(f"Loading the weights of {name}")
+    return read_params(download(name), config)
 
 
 def digest(files: Mapping[str, bytes], weights: Mapping[str, Any]) -> str:

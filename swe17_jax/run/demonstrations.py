@@ -40,9 +40,11 @@ class _Player:
         self.played: list[Move | None] = []  # for each reply; None for a summary
 
     async def generate(self, request: Request) -> Samples:
+        require(self._moves, "submit does not end the episode")
         move, dialect = self._moves[0], self._chat.dialect
         if ASK_FOR_SUMMARY in dialect.tokenizer.decode(request.prompt[-self._asking :]):
-            if move.recall:
+            if move.recall:  # once only: what it shows may fill the context again
+                self._moves[0] = dataclasses.replace(move, recall=None)
                 self._moves.appendleft(Move(move.recall, move.summary))
             self.played.append(None)
             ids = dialect.tokenizer.reply(move.summary)

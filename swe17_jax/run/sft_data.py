@@ -2,19 +2,17 @@
 
 import collections
 import dataclasses
-import os
+import math
 from collections.abc import Iterator, Sequence
 from pathlib import Path
 from typing import Any
-
-import numpy as np
 
 from swe17_jax.agent.chat import Chat, with_system
 from swe17_jax.agent.config import AgentConfig
 from swe17_jax.agent.dialect import Dialect, assistant
 from swe17_jax.agent.repair import brief
 from swe17_jax.agent.trajectories import read_messages, read_tools, replay
-from swe17_jax.errors import require
+from swe17_jax.errors import InputError, require
 from swe17_jax.jsonl import naming, read_json, read_jsonl
 from swe17_jax.progress import bar, say
 from swe17_jax.records import CHEAT, SUCCESS, Task
@@ -42,21 +40,32 @@ def read_data(path: str) -> tuple[list[tuple[str, Row]], list[Task]]:
         files = sorted(file for file in root.rglob("*.traj*") if file.name.endswith(_TRAJECTORIES))
         require(files, f"{path} holds no file whose name ends in {' or '.join(_TRAJECTORIES)}")
         return [(str(file), _trajectory(file)) for file in files], []
-    if root.name.lower().endswith(_TRAJECTORIES):
+    if not _has_lines(root):
         return [(path, _trajectory(root))], []
     rows = list(read_jsonl(path))
     conversations = [(f"{path}, line {line}", row) for line, row in rows if not _is_task(row)]
     return conversations, parse_task_rows([(line, row) for line, row in rows if _is_task(row)], path)
 
 
+def _has_lines(path: Path) -> bool:
+    """A .json file may be either kind. It is JSON Lines if its first line is a whole object."""
+    if path.suffix.lower() != ".json":
+        return path.suffix.lower() != ".traj"
+    try:
+        next(read_jsonl(path))
+    except InputError:
+        return False
+    return True
+
+
+def _trajectory(path: Path) -> Row:
+    content = read_json(path)
+    return content if isinstance(content, dict) else {"messages": content}
+
+
 def _is_task(row: Row) -> bool:
     said = any(row.get(field) is not None for field in ("messages", "history", "completion"))
     return not said and any(row.get(field) is not None for field in ("files", "repo", "image", "cases"))
-
-
-def _trajectory(path: os.PathLike[str]) -> Row:
-    content = read_json(path)
-    return content if isinstance(content, dict) else {"messages": content}
 
 
 def as_one_turn(task: Task, chat: Chat, context: int) -> Row | None:
@@ -79,7 +88,7 @@ class Encoder:
     tokenizer: Tokenizer
     agent: AgentConfig
     context: int
-    min_reward: float = -np.inf
+    min_reward: float = -math.inf
     counts: collections.Counter[str] = dataclasses.field(default_factory=collections.Counter)
 
     def encode(self, rows: Sequence[tuple[str, Row]]) -> list[Example]:
@@ -96,15 +105,17 @@ class Encoder:
         return examples
 
     def _is_wanted(self, row: Row) -> bool:
-        reward = row.get("reward")
         if str(row.get("reason")).startswith(CHEAT):
             self.counts["cheats"] += 1
             return False
-        if not isinstance(reward, int | float):
-            reward = -np.inf if "reward" in row else np.inf
-        wanted = reward >= self.min_reward
-        self.counts["failures" if wanted else "unrewarded"] += not wanted or -np.inf < reward < SUCCESS
-        return wanted
+        if "reward" not in row:
+            return True
+        reward = row["reward"] if isinstance(row["reward"], int | float) else -math.inf  # its sandbox broke
+        if reward < self.min_reward:
+            self.counts["unrewarded"] += 1
+            return False
+        self.counts["failures"] += reward < SUCCESS
+        return True
 
     def _examples(self, row: Row) -> Iterator[Example]:
         given = row.get("messages") or row.get("history")

@@ -32,6 +32,7 @@ from swe17_jax.store.folder import FolderStore
 from swe17_jax.sync.parts import host_memory
 from swe17_jax.tasks.journal import Journal
 from swe17_jax.tokenizer import Tokenizer
+from swe17_jax.train.checkpoints import list_checkpoints
 from swe17_jax.train.clipping import check_clippable
 from swe17_jax.train.learner import OptimizerConfig
 from swe17_jax.train.packing import Example
@@ -137,10 +138,11 @@ def train_into(
     model, store, stop = hub.config_of(files), FolderStore(out / PROGRESS), threading.Event()
     ours = fingerprint(config, files, params, examples).encode()
     require(
-        store.create("fingerprint", ours) or store.get("fingerprint") == ours,
+        store.get("fingerprint") == ours or not list_checkpoints(store),
         f"{out} holds an unfinished fine-tune of another model, data or settings; "
         "resume it with the same flags, or choose another --out",
     )
+    store.put("fingerprint", ours)
     steps = config.steps or math.ceil(len(examples) / config.batch_size)
     losses: list[float] = []
 
@@ -163,5 +165,5 @@ def train_into(
 
     farewell = "Stopping: finishing the step under way and saving a checkpoint. Interrupt again to skip that"
     supervise([train], lambda: None, 0.25, stop, farewell)
-    shutil.rmtree(out / PROGRESS)
+    shutil.rmtree((out / PROGRESS).rename(out / f"{PROGRESS}.done"))  # half of one could not be resumed from
     return losses

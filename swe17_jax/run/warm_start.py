@@ -44,6 +44,7 @@ def warm_start(config: RunConfig, files: dict[str, bytes], tasks: Sequence[Task]
         batch_size=warm.batch_size, seed=config.seed, optimizer=optimizer, devices=config.devices
     )
     out = cache_folder() / "warm_starts" / fingerprint(settings, files, params, examples)
-    if (out / PROGRESS).exists() or not out.exists():
+    if (out / PROGRESS).exists() or not (out / "config.json").exists():
         train_into(out, settings, files, params, examples)
+    journal.remove()
     return hub.fetch_params(out, model)

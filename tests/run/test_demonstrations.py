@@ -23,8 +23,14 @@ from tests.agent.test_conversation import tokenizer_of
 from tests.checkpoints import byte_tokenizer_files, write_tiny_model
 from tests.commands import call
 
-FIXED = 'class Calc:\n    def add(self, a, b):\n        """Sums."""\n        return a + b\n\n\ndef add_one(a): ...\n'
-TESTS = {"tests/test_calc.py": "import calc\ndef test_add(): assert calc.Calc().add(1, 2) == 3, 'no'\n"}
+FIXED = '''class Calc:
+    def add(self, a, b):
+        """Sums."""
+        return a + b
+
+def add_one(a): ...
+'''
+TESTS = {"tests/test_calc.py": "import calc\ndef test_add(): assert calc.Calc().add(1, 2) == 3, 'no'"}
 TASK = Task(
     "add",
     "Fix `Calc.add`.",
@@ -76,7 +82,7 @@ def test_the_script_plays_the_real_tools_in_any_format(tmp_path, model):
 
 
 def test_a_mistake_is_played_but_not_trained_and_a_full_context_is_summarised(tmp_path):
-    limits = {"context": 930, "max_tokens": 80, "observation_tokens": 80, "summary_tokens": 70}
+    limits = {"context": 850, "max_tokens": 80, "observation_tokens": 80, "summary_tokens": 70}
     row, names = demonstration(tmp_path, FunctionTools, mistake_rate=1, **limits)
     assert names.count("edit?") == names.count("edit") == 1 and row["reward"] == 1
     before_the_fix = names[: names.index("edit")]
@@ -122,3 +128,9 @@ def test_the_command_leaves_out_what_a_run_would_evaluate_on(tmp_path, capsys, m
     assert status == 0, err
     written = [json.loads(line)["id"] for line in (tmp_path / "d").read_text().splitlines()]
     assert written == [task.id for task in hold_out(tasks)[0]] and len(written) < 6
+
+
+def test_a_script_ends_though_each_reading_fills_the_context(tmp_path):
+    limits = {"context": 790, "max_tokens": 80, "observation_tokens": 80, "summary_tokens": 30}
+    row, names = demonstration(tmp_path, FunctionTools, **limits)
+    assert names.count("read") == 2 and names.count("summary") >= 3 and row["reward"] == 1

@@ -157,7 +157,7 @@ def test_episodes_are_chosen_by_reward_and_a_cheat_never_is(capsys):
     grades = [(1, "passed"), (0, "failed_tests"), (None, "broke"), (0, "cheat:hook")]
     save(*({"reward": reward, "reason": why, "messages": chat("Go.", why)} for reward, why in grades))
     assert [replies(text) for text in read()] == [["passed"], ["failed_tests"], ["broke"]]
-    assert "Training on 1 episodes that failed" in capsys.readouterr().err
+    assert "Training on 2 episodes that failed" in capsys.readouterr().err
     assert [replies(text) for text in read(min_reward=1)] == [["passed"]]
 
 
@@ -175,7 +175,8 @@ def test_trajectories_are_read_alone_or_from_a_folder(tmp_path):
     Path("runs/c.traj.json").write_text(json.dumps({"messages": ended, "trajectory_format": "1.1"}))
     Path("runs/preds.json").write_text("{}")
     assert list(map(replies, read(data="runs"))) == [["pwd"], ["ls"], ["Look.\n```open\na.py\n```"]]
-    assert read(data="runs/one/a.traj") == read(data="runs")[-1:]
+    shutil.copy("runs/one/a.traj", "renamed.json")
+    assert read(data="runs/one/a.traj") == read(data="renamed.json") == read(data="runs")[-1:]
 
 
 @pytest.mark.parametrize("model", ["smollm2", "qwen3"])
