@@ -131,6 +131,6 @@ def test_the_command_leaves_out_what_a_run_would_evaluate_on(tmp_path, capsys, m
 
 
 def test_a_script_ends_though_each_reading_fills_the_context(tmp_path):
-    limits = {"context": 790, "max_tokens": 80, "observation_tokens": 80, "summary_tokens": 30}
+    limits = {"context": 730, "max_tokens": 80, "observation_tokens": 80, "summary_tokens": 30}
     row, names = demonstration(tmp_path, FunctionTools, **limits)
     assert names.count("read") == 2 and names.count("summary") >= 3 and row["reward"] == 1
