@@ -20,8 +20,8 @@ from swe17_jax.records import Message
 
 Tools = Sequence[Mapping[str, Any]] | None  # JSON schemas
 
-_KIMI_RESULT = re.compile(r"(<\|im_middle\|>\s*## Return of )(?:functions\.)?\w+:\d+")
-_KIMI_CALL = re.compile(r"(<\|tool_call_begin\|>)(?:functions\.)?\w+:\d+")
+_KIMI_RESULT = re.compile(r"(<\|im_middle\|>\s*## Return of )[^<\n]*?:\d+")
+_KIMI_CALL = re.compile(r"(<\|tool_call_begin\|>)[^<\n]*?:\d+")
 _ANY_REQUEST = {"role": "user", "content": "."}
 
 
@@ -153,9 +153,9 @@ class Tokenizer:
             pieces.append(text)
         return pieces
 
-    def opens_thought(self, thought: Thought) -> bool:
-        """Whether a reply begins inside a thought."""
-        return self._render([_ANY_REQUEST], None, thought, reply_next=True).rstrip().endswith("<think>")
+    def before_reply(self, thought: Thought) -> str:
+        """Any prompt's text. Its end shows whether a reply begins inside a thought, or after one."""
+        return self._render([_ANY_REQUEST], None, thought, reply_next=True).rstrip()
 
     def prompt(
         self,
@@ -246,7 +246,7 @@ class Tokenizer:
             pattern = whole.removeprefix(prompt).partition(self._marker)[0]
             if whole.startswith(prompt) and place in pattern:
                 return pattern.replace(place, reasoning)
-        if self.opens_thought(thought):
+        if prompt.rstrip().endswith("<think>"):
             return f"{reasoning}</think>"
         return f"<think>{reasoning}</think>" if reasoning else ""
 

@@ -5,6 +5,7 @@ Messages are in OpenAI's spelling. docs/sft.md lists the fields that we add.
 
 import contextlib
 import json
+import re
 from collections.abc import Mapping, Sequence
 from typing import Any
 
@@ -51,7 +52,8 @@ class Dialect:
         self.native = None if one_turn else formats.native_parser(tokenizer, tools)
         self._schemas = [tool.schema for tool in tools.values()] if self.native and tools else None
         self._thought = Thought.ON if thinking else Thought.CLOSED if one_turn else Thought.OFF
-        self._opens_thought = tokenizer.opens_thought(self._thought)
+        self._opens_thought = tokenizer.before_reply(self._thought).endswith("<think>")
+        self._closes_thought = tokenizer.before_reply(self._thought).endswith("</think>")
         self.thinks = thinking or self._opens_thought
 
     def start(self, opening: Sequence[Message], prefix: str = "") -> list[int]:
@@ -121,19 +123,39 @@ class Dialect:
         else:
             calls = []
         if self.thinks and thought.endswith("</think>"):
-            reasoning = thought.strip().removeprefix("<think>").removesuffix("</think>").strip("\n")
-            return assistant(text.lstrip("\n"), calls, reasoning)
+            return assistant(text.lstrip("\n"), calls, _inside(thought))
         return assistant(thought + text, calls)
+
+    def thought_of(self, message: Message) -> tuple[str, str]:
+        """A reply's reasoning and its text, without any prefix. Many data sets write both in `content`."""
+        reasoning, prefix = message.get("reasoning_content", ""), message.get("prefix", "")
+        content = message["content"].removeprefix(prefix)
+        thought, rest = self.split_thought(content)
+        # To a template that knows no thoughts, one is just more text.
+        if (
+            reasoning
+            or prefix
+            or not thought.endswith("</think>")
+            or not (self.thinks or self._closes_thought)
+        ):
+            return reasoning, content
+        return _inside(thought), rest.lstrip("\n")
 
     def to_ids(self, message: Message) -> list[int]:
         """What the model would sample to say this, and end its turn."""
-        content, calls = message["content"].removeprefix(message.get("prefix", "")), calls_of(message)
         if "compaction" in message:  # a summary
-            return self.tokenizer.reply(content)
-        thinks = self.thinks and "</think>" not in content
-        reasoning = message.get("reasoning_content", "") if thinks else None
+            return self.tokenizer.reply(message["content"])
+        (reasoning, content), calls = self.thought_of(message), calls_of(message)
         if calls and not self.native:
-            blocks = (formats.write_fenced(self.tools, call) for call in calls)
-            content, calls = "\n".join([*filter(None, [content]), *blocks]), []
+            blocks = [formats.write_fenced(self.tools, call) for call in calls]
+            # Only the first code block is run, so prose that has one of its own goes after the call.
+            parts = [*blocks, content] if re.search("(?m)^```", content) else [content, *blocks]
+            content, calls = "\n".join(filter(None, parts)), []
         written = list(map(formats.as_message_call, calls))
-        return self.tokenizer.reply(content, written, self._schemas, reasoning, self._thought)
+        return self.tokenizer.reply(
+            content, written, self._schemas, reasoning if self.thinks else None, self._thought
+        )
+
+
+def _inside(thought: str) -> str:
+    return thought.strip().removeprefix("<think>").removesuffix("</think>").strip("\n")

@@ -17,7 +17,7 @@ Parser = Callable[[str], list[Call]]
 _AS_JSON = "--json"  # on a code block's first line: the body is all the arguments
 _CALL_STARTS = re.compile(r"<tool_call>|<function=|<\|tool_calls?_(section_)?begin\|>")
 _CALL_ENDS = re.compile(r"</tool_call>|</function>|<\|tool_calls?_(section_)?end\|>")
-KIMI_ID = re.compile(r"(?:functions\.)?(\w+):\d+")
+KIMI_ID = re.compile(r"(?:functions\.)?([\w.-]+):\d+")
 
 
 def _between(text: str, start: str, end: str) -> Iterator[str]:

@@ -16,7 +16,9 @@ from swe17_jax.agent.tools import Call, Signature
 from swe17_jax.errors import InputError, require
 from swe17_jax.records import Message
 
-_ROLES = {"system": "system", "developer": "system", "user": "user", "assistant": "assistant", "tool": "tool"}
+_ROLES = {role: role for role in ("system", "user", "assistant", "tool")}
+_ROLES |= {"developer": "system", "function": "tool"}
+_TEXT_PARTS = ("text", "input_text", "output_text")
 
 
 class _Part(msgspec.Struct):
@@ -40,17 +42,17 @@ class _Message(msgspec.Struct):
     """A null counts as absent, as in rows exported from a table."""
 
     role: str
-    content: str | list[_Part] | None = None
+    content: str | list[_Part] | dict[str, Any] | None = None
     reasoning_content: str | None = None
     reasoning: str | None = None
     thinking: str | None = None
     tool_calls: list[_Call] | None = None
+    function_call: _Call | None = None  # OpenAI's older spelling
     tool_call_id: str | None = None
     tool_call_ids: list[str] | None = None  # SWE-agent's
-    is_demo: bool | None = None  # SWE-agent's
     weight: float | None = None
     given: bool | None = None
-    prefix: str | None = None
+    prefix: str | bool | None = None  # the boolean is Mistral's, and says nothing of the text
     compaction: str | None = None
     kept_turns: int | None = None
     token_ids: list[int] | None = None
@@ -80,6 +82,8 @@ def read_tools(schemas: Any) -> dict[str, Signature]:
     tools = {}
     for schema in _convert(schemas or [], list[dict[str, Any]], '"tools"'):
         function = schema.get("function") or {key: value for key, value in schema.items() if key != "type"}
+        function = _convert(function, dict[str, Any], '"tools"')
+        function = {key.replace("input_schema", "parameters"): value for key, value in function.items()}
         name = _convert(function, _Declaration, '"tools"').name
         tools[name] = Signature({"type": "function", "function": function})
     return tools
@@ -89,7 +93,8 @@ def read_messages(messages: Any) -> list[Message]:
     """In our one spelling."""
     found: list[Message] = []
     for number, given in enumerate(_convert(messages, list[dict[str, Any]], '"messages"'), 1):
-        if given.get("role") == "exit":  # mini-swe-agent's record of how it ended, which no model saw
+        # mini-swe-agent's record of how it ended, and the example episode in some of SWE-agent's prompts.
+        if given.get("role") == "exit" or given.get("is_demo"):
             continue
         try:
             found.append(_read_message(msgspec.convert(given, _Message)))
@@ -100,25 +105,28 @@ def read_messages(messages: Any) -> list[Message]:
 
 def _read_message(given: _Message) -> Message:
     require(given.role in _ROLES, f"unknown role {given.role[:40]!r}")
-    content = given.content
+    content, calls = given.content, given.tool_calls or list(filter(None, [given.function_call]))
+    reasoning = given.reasoning_content or given.reasoning or given.thinking or ""
+    if isinstance(content, dict):
+        require(given.role == "tool", 'its "content" is an object, not text')
+        content = json.dumps(content, ensure_ascii=False)
     if isinstance(content, list):
-        kinds = sorted({part.type for part in content if part.text is None})
+        kinds = sorted({part.type for part in content if part.text is None or part.type not in _TEXT_PARTS})
         require(not kinds, f'its "content" has a part of type {kinds[:1]}; only text can be trained on')
         content = "".join(part.text or "" for part in content)
-    require(content is not None or given.tool_calls, 'it needs text as its "content"')
+    require(content is not None or calls or reasoning, 'it needs text as its "content"')
     if given.role != "assistant":
         message: dict[str, Any] = {"role": _ROLES[given.role], "content": content or ""}
-        if given.role == "tool":
+        if message["role"] == "tool":
             message["tool_call_id"] = given.tool_call_id or "".join((given.tool_call_ids or [])[:1])
         return message | ({"kept_turns": given.kept_turns} if (given.kept_turns or 0) > 0 else {})
 
     require(given.weight in (None, 0, 1), 'its "weight" must be 0 or 1')
     require(given.compaction in (None, "summary", "blank"), 'its "compaction" must be "summary" or "blank"')
     require(all(0 <= i < 1 << 31 for i in given.token_ids or ()), 'its "token_ids" are not ids')
-    reasoning = given.reasoning_content or given.reasoning or given.thinking or ""
-    message = assistant(content or "", list(map(_read_call, given.tool_calls or ())), reasoning)
-    ours = {name: getattr(given, name) for name in ("given", "prefix", "compaction", "token_ids")}
-    ours["weight"] = 0 if given.is_demo else given.weight
+    message = assistant(content or "", list(map(_read_call, calls)), reasoning)
+    ours = {name: getattr(given, name) for name in ("given", "weight", "compaction", "token_ids")}
+    ours["prefix"] = given.prefix if isinstance(given.prefix, str) else None
     return message | {name: value for name, value in ours.items() if value is not None}
 
 
@@ -135,6 +143,14 @@ class Turn:
     observation: list[Message]  # what follows it, up to the next reply
 
 
+def _with_kimi_id(call: Call, number: int) -> Call:
+    """In Kimi's format, only its id says which tool a call is for."""
+    named = formats.KIMI_ID.fullmatch(call.id)
+    if named and named[1] == call.name:
+        return call
+    return dataclasses.replace(call, id=f"functions.{call.name}:{number}")
+
+
 def _as_played(turn: Turn, dialect: Dialect, calls_so_far: int) -> Iterator[Turn]:
     """In the shape in which this model would have played it."""
     calls = calls_of(turn.reply)
@@ -149,13 +165,8 @@ def _as_played(turn: Turn, dialect: Dialect, calls_so_far: int) -> Iterator[Turn
     order = {call.id: number for number, call in enumerate(calls)}
     if len(order) == len(calls) and order.keys() == {message["tool_call_id"] for message in results}:
         results.sort(key=lambda message: order[message["tool_call_id"]])  # most templates show no ids
-    if dialect.native is formats.kimi:  # its ids name the tool
-        calls = [
-            call
-            if formats.KIMI_ID.fullmatch(call.id)
-            else Call(call.name, call.arguments, f"functions.{call.name}:{n}")
-            for n, call in enumerate(calls, calls_so_far)
-        ]
+    if dialect.native is formats.kimi:
+        calls = [_with_kimi_id(call, number) for number, call in enumerate(calls, calls_so_far)]
     results = [{**message, "tool_call_id": call.id} for call, message in zip(calls, results, strict=False)]
 
     reply = turn.reply

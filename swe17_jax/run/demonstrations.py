@@ -22,6 +22,7 @@ from swe17_jax.progress import bar, say
 from swe17_jax.records import SUCCESS, Changes, Grade, Request, Samples, Task
 from swe17_jax.report.episodes import as_row
 from swe17_jax.run.config import MISTAKE_RATE
+from swe17_jax.run.plugin import source_digest
 from swe17_jax.run.scripted import as_samples
 from swe17_jax.run.scripts import Fix, Move, script
 from swe17_jax.sandbox import SandboxConfig, check_sandbox, open_sandbox, usable_cores
@@ -93,10 +94,14 @@ def _demonstrate(
         raise SandboxError(episode.reason)
     require(episode.score >= SUCCESS, f"it scores {episode.score:g} ({episode.reason}; stop: {episode.stop})")
     row = as_row(task.id, episode, chat.dialect.thinking)
-    replies = (m for m in row["messages"] if m["role"] == "assistant" and not m.get("given"))
-    for reply, move in zip(replies, player.played, strict=True):
+    messages = row["messages"]
+    replies = (i for i, m in enumerate(messages) if m["role"] == "assistant" and not m.get("given"))
+    for i, move in zip(replies, player.played, strict=True):
         if move and move.is_mistake:
-            reply["weight"] = 0
+            messages[i]["weight"] = 0
+        if move and move.ending:  # or it would teach the model to submit after a failure
+            shown = messages[i + 1]["content"]
+            require(shown.endswith(move.ending), f"its tests do not pass after the fix: {shown[-200:]}")
     return row
 
 
@@ -116,15 +121,16 @@ def demonstrate(
     """
     agent = dataclasses.replace(agent, max_turns=sys.maxsize)
     chat = Chat.of(tokenizer, environment, agent)
+    code = source_digest(environment)
     check_sandbox(sandbox, tasks)
 
     def attempt(task: Task) -> dict[str, Any]:
-        if not (row := journal.get(key := journal.key(task))):
+        if not (row := journal.get(key := journal.key([journal.key(task), code]))):
             try:
                 limits = fit(agent, chat, [task], sys.maxsize)
                 row = _demonstrate(task, chat, limits, sandbox, mistake_rate, seed)
             except (InputError, BrokenTask) as error:
-                row = {"id": task.id, "failure": str(error)}
+                return {"id": task.id, "failure": str(error)}  # not kept, since its cause may be mended
             journal.add(key, row)
         return row
 

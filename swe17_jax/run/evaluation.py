@@ -25,7 +25,7 @@ from swe17_jax.rollout.play import Result, evaluate
 from swe17_jax.run.builtin import preset_tasks
 from swe17_jax.run.config import PRESET_HELP, PRETRAINED_PRESETS, with_preset
 from swe17_jax.run.devices import DeviceConfig, check_devices
-from swe17_jax.run.plugin import PLUGIN_HELP, environment_for
+from swe17_jax.run.plugin import PLUGIN_HELP, environment_for, source_digest
 from swe17_jax.run.published import LATEST, fetch_version
 from swe17_jax.run.roles import make_player
 from swe17_jax.run.stored import read_stored, stored_config
@@ -164,6 +164,7 @@ def play_tasks(config: PlayConfig, with_patches: bool = False, with_episodes: bo
         config.samples,
         config.seed,
         config.plugin,
+        source_digest(kind),
         config.sampling,
         config.sandbox,
         config.devices.dtype,

@@ -9,6 +9,8 @@ from swe17_jax.sandbox.workspace import Workspace
 from swe17_jax.tasks import cheats, functions
 from swe17_jax.tasks.details import without_addresses
 
+PASSED = "Passed."
+_NO_TESTS = 5  # pytest's exit status
 _MATCHES = 5  # that a search lists
 _CAUSE_CHARACTERS = 80
 _PYTEST = (
@@ -75,7 +77,9 @@ class FunctionTools(Environment):
         with _CORES:
             outcome = self.workspace.run(["env", "PYTHONPATH=.:src", *_PYTEST, *failing_tests(self.task)])
         if outcome.exit_code == 0:
-            return "Passed."
+            return PASSED
+        if outcome.exit_code == _NO_TESTS:
+            raise ToolError("there are no tests in your folder")
         cause = re.search(r"^E +(.*)", outcome.stdout, re.MULTILINE)
         last_line = (outcome.stdout + outcome.stderr).strip().rpartition("\n")[2]
         why = "timed out" if outcome.timed_out else cause[1] if cause else last_line
@@ -88,8 +92,8 @@ class FunctionTools(Environment):
 
 
 def failing_tests(task: Task) -> list[str]:
-    """The tests that the task's field `failing` lists, for pytest. With none, it runs them all."""
+    """Those of the task's field `failing` that the agent has, for pytest. With none, it runs them all."""
     listed = task.extra.get("failing")
     # Not their parameters, which pytest cannot always read back.
     names = (str(test).partition("[")[0] for test in listed) if isinstance(listed, list) else ()
-    return [f"./{name}" for name in dict.fromkeys(names)]
+    return [f"./{name}" for name in dict.fromkeys(names) if name.partition("::")[0] in task.files]

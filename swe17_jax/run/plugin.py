@@ -10,6 +10,7 @@ from typing import TypeVar
 
 import jax
 import numpy as np
+import xxhash
 
 from swe17_jax.agent import Environment
 from swe17_jax.agent.config import AgentConfig
@@ -68,6 +69,12 @@ def environment_for(plugin: str, agent: AgentConfig) -> type[Environment]:
     if plugin:
         return load_plugin(plugin)
     return FunctionTools if agent.tools == "functions" else Environment
+
+
+def source_digest(kind: type) -> str:
+    """Of the files that define a class and its bases, so that what an edited plug-in did is not reused."""
+    files = (getattr(sys.modules.get(base.__module__), "__file__", None) for base in kind.__mro__)
+    return xxhash.xxh3_64_hexdigest(b"".join(Path(file).read_bytes() for file in files if file))
 
 
 def probe(objective: Objective) -> np.ndarray:

@@ -11,7 +11,7 @@ from swe17_jax.agent import Environment, Task
 from swe17_jax.agent.tools import Call
 from swe17_jax.errors import require
 from swe17_jax.records import Changes
-from swe17_jax.run.function_tools import FunctionTools, failing_tests
+from swe17_jax.run.function_tools import PASSED, FunctionTools, failing_tests
 from swe17_jax.tasks import cheats, functions, mutants
 
 _LINES_AROUND = 5  # of a change, that are read
@@ -23,6 +23,7 @@ class Move:
     summary: str  # what the script would write, if its context were full just before this move
     recall: Call | None = None  # and what it would then call first, to see again what the move needs
     is_mistake: bool = False  # played so that the recovery can be learned, and not trained on
+    ending: str = ""  # that its result must have
 
 
 @dataclasses.dataclass(frozen=True)
@@ -37,12 +38,13 @@ def script(environment: type[Environment], fix: Fix, mistake_rate: float, rng: r
     has_tests = any(path.endswith(".py") and cheats.is_test(path) for path in fix.task.files)
     if issubclass(environment, FunctionTools):
         moves = list(_rewrite_functions(fix, has_tests and rng.random() < mistake_rate, rng))
-        test = Call("test", {})
+        test, passed = Call("test", {}), PASSED
     else:
         moves = list(_edit_files(fix))
         test = _bash("env", "PYTHONPATH=.:src", "python", "-m", "pytest", "-xq", *failing_tests(fix.task))
+        passed = "[exit status 0]" if failing_tests(fix.task) else ""  # other visible tests may be stale
     if has_tests:
-        moves.append(Move(test, "I made the fix. Next: test it."))
+        moves.append(Move(test, "I made the fix. Next: test it.", ending=passed))
     moves.append(Move(Call("submit", {}), "I made the fix. Next: submit."))
     for move in moves:
         require(move.call.name in environment.tools, f"the script needs the tool {move.call.name}")

@@ -39,12 +39,17 @@ def read_data(path: str) -> tuple[list[tuple[str, Row]], list[Task]]:
     if root.is_dir():
         files = sorted(file for file in root.rglob("*.traj*") if file.name.endswith(_TRAJECTORIES))
         require(files, f"{path} holds no file whose name ends in {' or '.join(_TRAJECTORIES)}")
-        return [(str(file), _trajectory(file)) for file in files], []
-    if not _has_lines(root):
-        return [(path, _trajectory(root))], []
-    rows = list(read_jsonl(path))
-    conversations = [(f"{path}, line {line}", row) for line, row in rows if not _is_task(row)]
-    return conversations, parse_task_rows([(line, row) for line, row in rows if _is_task(row)], path)
+        return [(str(file), row) for file in files for row in _read_whole(file)], []
+    if _has_lines(root):
+        rows = list(read_jsonl(path))
+        places = [f"{path}, line {line}" for line, _ in rows]
+    else:
+        rows = list(enumerate(_read_whole(root), 1))
+        places = [f"{path}, row {number}" if len(rows) > 1 else path for number, _ in rows]
+    conversations = [(place, row) for place, (_, row) in zip(places, rows, strict=True) if not _is_task(row)]
+    # A task may be repeated, to give it more weight.
+    tasks = parse_task_rows([(line, row) for line, row in rows if _is_task(row)], path)
+    return conversations, list(tasks.values())
 
 
 def _has_lines(path: Path) -> bool:
@@ -58,9 +63,12 @@ def _has_lines(path: Path) -> bool:
     return True
 
 
-def _trajectory(path: Path) -> Row:
+def _read_whole(path: Path) -> list[Row]:
+    """The file holds a row, a list of rows, or one conversation's messages."""
     content = read_json(path)
-    return content if isinstance(content, dict) else {"messages": content}
+    items = content if isinstance(content, list) else [content]
+    require(items and all(isinstance(item, dict) for item in items), f"{path} holds no conversation")
+    return [{"messages": items}] if "role" in items[0] else items
 
 
 def _is_task(row: Row) -> bool:
@@ -123,13 +131,18 @@ class Encoder:
             given = [*_side(row.get("prompt"), "user"), *_side(row["completion"], "assistant")]
         require(given, 'a row needs "messages", or "prompt" and "completion", or to be a task')
         messages = with_system(read_messages(given), self.agent.system)
-        thinking = row["thinking"] if isinstance(row.get("thinking"), bool) else self.agent.thinking
+        thinking = self.agent.thinking or row.get("thinking") is True
         one_turn = any("prefix" in message for message in messages)
-        dialect = Dialect(self.tokenizer, read_tools(row.get("tools")), thinking, one_turn)
+        dialect = Dialect(
+            self.tokenizer, read_tools(row.get("tools") or row.get("functions")), thinking, one_turn
+        )
         replayed = replay(messages, dialect, self.context)
         self.counts["split"] += replayed.was_split
         self.counts["too_long"] += replayed.replies_too_long
-        self.counts["thoughts"] += 0 if dialect.thinks else sum("reasoning_content" in m for m in messages)
+        written = (m for m in messages if m["role"] == "assistant" and "token_ids" not in m)
+        self.counts["thoughts"] += (
+            0 if dialect.thinks else sum(bool(dialect.thought_of(m)[0]) for m in written)
+        )
         for tokens, positions in replayed.sequences:
             yield from_sequence(tokens, positions)
 

@@ -32,7 +32,7 @@ def warm_start(config: RunConfig, files: dict[str, bytes], tasks: Sequence[Task]
     say(f"Warm start: a script demonstrates {len(chosen)} training tasks, and the model learns from those")
 
     environment = environment_for(config.plugin, config.agent)
-    deciding = config.agent, config.plugin, config.seed, warm.mistake_rate, tokenizer.digest
+    deciding = config.agent, config.plugin, config.sandbox, config.seed, warm.mistake_rate, tokenizer.digest
     journal = Journal.in_cache(("warm start", *deciding))
     rows = demonstrate(
         chosen, tokenizer, environment, config.agent, config.sandbox, journal, warm.mistake_rate, config.seed

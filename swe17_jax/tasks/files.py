@@ -29,12 +29,12 @@ _FIELDS = {field.name for field in dataclasses.fields(Task)} - {"extra"}
 
 
 def load_tasks(path: str | os.PathLike[str]) -> list[Task]:
-    return parse_task_rows(read_jsonl(path), os.fspath(path))
+    return _distinct_tasks(read_jsonl(path), os.fspath(path))
 
 
 def parse_tasks(data: bytes, source: str) -> list[Task]:
     """The inverse of `dump_tasks`. Messages call the data `source`."""
-    return parse_task_rows(parse_jsonl(io.BytesIO(data), source), source)
+    return _distinct_tasks(parse_jsonl(io.BytesIO(data), source), source)
 
 
 def dump_tasks(tasks: Iterable[Task]) -> bytes:
@@ -155,7 +155,8 @@ def _check_verifier(task: Task, row: dict[str, Any]) -> None:
         check_files({task.report_file: ""})
 
 
-def parse_task_rows(rows: Iterable[tuple[int, dict[str, Any]]], source: str) -> list[Task]:
+def parse_task_rows(rows: Iterable[tuple[int, dict[str, Any]]], source: str) -> dict[int, Task]:
+    """By line number, in order."""
     tasks: dict[int, Task] = {}
     repos: dict[str, Repo] = {}
     waiting = []  # in a shuffled file, a repository may come after its tasks
@@ -172,12 +173,16 @@ def parse_task_rows(rows: Iterable[tuple[int, dict[str, Any]]], source: str) -> 
     for number, row in waiting:
         with naming(f"{source}, line {number}"):
             tasks[number] = parse_task(row, repos)
-    lines: dict[str, int] = {}
-    for number, task in sorted(tasks.items()):
+    return dict(sorted(tasks.items()))
+
+
+def _distinct_tasks(rows: Iterable[tuple[int, dict[str, Any]]], source: str) -> list[Task]:
+    tasks, lines = parse_task_rows(rows, source), dict[str, int]()
+    for number, task in tasks.items():
         with naming(f"{source}, line {number}"):
             first = lines.setdefault(task.id, number)
             require(first == number, f"duplicate id {task.id[:80]!r}, first used on line {first}")
-    return [tasks[number] for number in lines.values()]
+    return list(tasks.values())
 
 
 def _dump_repo(files: Mapping[str, str], tests: Mapping[str, str], expected: Sequence[str]) -> dict[str, Any]:

@@ -5,6 +5,7 @@ import dataclasses
 import functools
 import io
 import textwrap
+import tokenize
 
 from swe17_jax.errors import require
 from swe17_jax.tasks import mutants, syntax
@@ -22,6 +23,12 @@ class Function:
 def _lines(text: str) -> list[str]:
     # Not splitlines, which also breaks at a form feed, where Python's parser does not.
     return io.StringIO(text, newline="").readlines()
+
+
+def _inside_strings(text: str) -> set[int]:
+    """The lines that begin within a string, where indentation is data."""
+    tokens = tokenize.generate_tokens(io.StringIO(text, newline=None).readline)
+    return {line for token in tokens for line in range(token.start[0], token.end[0])}
 
 
 def _locate(node: mutants.Function, lines: list[str]) -> Function:
@@ -46,8 +53,11 @@ def functions(source: str) -> dict[str, Function]:
 def show(source: str, name: str) -> str:
     """Without its docstring and indentation."""
     function, lines = functions(source)[name], _lines(source)
-    shown = (lines[number] for number in function.lines if number not in function.docstring)
-    return "\n".join(line.removeprefix(function.indent).rstrip("\r\n") for line in shown)
+    shown = [lines[number].rstrip("\r\n") for number in function.lines if number not in function.docstring]
+    data = _inside_strings("\n".join(shown))
+    return "\n".join(
+        line if n in data else line.removeprefix(function.indent) for n, line in enumerate(shown)
+    )
 
 
 def replace(source: str, name: str, text: str) -> str:
@@ -58,12 +68,16 @@ def replace(source: str, name: str, text: str) -> str:
     node = tree.body[0] if tree and len(tree.body) == 1 else None
     require(tree, "that is not valid Python")
     own_name = name.rpartition(".")[2]
-    require(isinstance(node, mutants.Function) and node.name == own_name, f"write only `def {own_name}`")
+    is_alone = isinstance(node, mutants.Function) and node.name == own_name and not node.decorator_list
+    require(is_alone, f"write only `def {own_name}`")
     assert isinstance(node, mutants.Function)
 
     newline = "\r\n" if lines[function.lines.start].endswith("\r\n") else "\n"
     written = [line.rstrip("\r\n") for line in _lines(text)]
-    new = [(function.indent + line if line else "") + newline for line in written]
+    data = _inside_strings(text)
+    new = [
+        (function.indent if line and n not in data else "") + line + newline for n, line in enumerate(written)
+    ]
     body = node.body[0]
     at = min(each.lineno for each in [body, *getattr(body, "decorator_list", [])]) - 1
     body_indent = written[at][: body.col_offset]

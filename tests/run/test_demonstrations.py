@@ -134,3 +134,15 @@ def test_a_script_ends_though_each_reading_fills_the_context(tmp_path):
     limits = {"context": 730, "max_tokens": 80, "observation_tokens": 80, "summary_tokens": 30}
     row, names = demonstration(tmp_path, FunctionTools, **limits)
     assert names.count("read") == 2 and names.count("summary") >= 3 and row["reward"] == 1
+
+
+def test_no_demonstration_submits_after_its_tests_failed(tmp_path):
+    files = {**TASK.files, "tests/test_calc.py": "import a_missing_package"}
+    with pytest.raises(InputError, match=r"do not pass after the fix: .*a_missing_package"):
+        demonstration(tmp_path, FunctionTools, task=dataclasses.replace(TASK, files=files))
+
+
+def test_hidden_tests_cannot_be_run():
+    task = dataclasses.replace(TASK, files={"src/calc.py": FIXED})
+    played = play("```test\n```", SUBMIT, environment=FunctionTools, task=task)
+    assert "there are no tests in your folder" in played.shown[0]

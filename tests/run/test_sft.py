@@ -193,6 +193,8 @@ def test_every_reply_of_the_public_trajectories_is_trained(model):
         ({"messages": [{"role": "robot", "content": ""}]}, "line 1: message 1: unknown role 'robot'"),
         ({"messages": chat("only a request")}, "needs an assistant turn"),
         ({"messages": chat([{"type": "image_url"}], "a")}, "only text"),
+        ({"messages": chat("a", [{"type": "reasoning", "text": "b"}])}, "only text"),
+        ({"messages": chat("a", "b"), "tools": [{"function": "f"}]}, '"tools"'),
         ({"messages": chat("a", None)}, "needs text"),
         (
             {
@@ -273,3 +275,65 @@ def test_a_resumed_fine_tune_ends_with_the_same_bits(capsys, laptop, monkeypatch
     assert status == 0 and "Resuming SFT from step 3" in err and out == whole.replace("whole", "cut")
     assert Path("cut/model.safetensors").read_bytes() == Path("whole/model.safetensors").read_bytes()
     assert not Path("cut", PROGRESS).exists()
+
+
+@pytest.mark.parametrize("thinking", [False, True])
+@pytest.mark.parametrize("model", ["qwen3", "qwen3_thinking_2507", "k2.5"])
+def test_a_thought_in_the_content_is_read_as_reasoning(model, thinking):
+    apart = chat("Go.", "Strip the </think> tag.")
+    apart[1]["reasoning_content"] = "Hm."
+    save({"messages": apart}, {"messages": chat("Go.", "<think>\nHm.\n</think>\n\nStrip the </think> tag.")})
+    first, second = read(tokenizer_of(model), **{"agent.thinking": thinking})
+    assert first == second and first.count("<think>") == 1
+    assert ("Hm." in first) == (thinking or "2507" in model)
+
+
+def test_a_template_without_thoughts_takes_one_as_text():
+    save({"messages": chat("Go.", "<think>Hm.</think> Yes.")})
+    assert replies(read()[0]) == ["<think>Hm.</think> Yes."]
+
+
+def test_kimi_names_each_tool_whatever_its_name():
+    calls = [{"name": name, "arguments": {}} for name in ("get-weather", "bash")]
+    results = [{"role": "tool", "content": {"n": n}} for n in (1, 2)]
+    save(
+        {
+            "messages": [
+                *chat("Go."),
+                {"role": "assistant", "tool_calls": calls},
+                *results,
+                chat("", "Done")[1],
+            ]
+        }
+    )
+    (text,) = read(tokenizer_of("k2-thinking"))
+    assert text.count("functions.get-weather:0") == text.count("functions.bash:1") == 2
+    assert 'functions.bash:1\n{"n": 2}' in text
+
+
+def test_a_call_comes_before_prose_that_quotes_code():
+    reply = {"role": "assistant", "content": "See:\n```python\nx\n```", "prefix": False}
+    save(
+        {"messages": [*chat("Go."), reply | {"function_call": {"name": "bash", "arguments": '{"c": "ls"}'}}]}
+    )
+    assert replies(read()[0]) == ["```bash\nls\n```\nSee:\n```python\nx\n```"]
+
+
+def test_rows_may_be_repeated_or_be_one_json_list():
+    rows = [TASK | CASES, TASK | CASES, {"messages": chat("a", "b")}]
+    save(*rows, name="lines.json")
+    Path("list.json").write_text(json.dumps(rows, indent=1))
+    assert read(data="list.json") == read(data="lines.json") and len(read(data="list.json")) == 3
+
+
+def test_a_demonstration_is_played_again_once_the_plugin_is_edited():
+    save(TASK | CASES)
+    source = "from swe17_jax.agent import Environment\nclass P(Environment):\n    tools = {}\n"
+    settings = {"plugin": "p.py:P", "agent.max_turns": 9}
+    Path("p.py").write_text(source.format(("bash", "submit")))
+    with pytest.raises(InputError, match="needs the tool edit"):
+        read(**settings)
+    for word in ("Old", "New"):
+        prompt = f"    prompt = classmethod(lambda cls, task: '{word}')\n"
+        Path("p.py").write_text(source.format(("bash", "edit", "submit")) + prompt)
+        assert word in read(**settings)[0]

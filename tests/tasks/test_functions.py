@@ -44,7 +44,9 @@ def test_any_layout_gives_valid_python(text):
     assert len(rewritten.decorator_list) == 1
 
 
-@pytest.mark.parametrize("text", ["def f(:", "", "def other(): pass", "def f(): pass\nx = 1"])
+@pytest.mark.parametrize(
+    "text", ["def f(:", "", "def other(): pass", "def f(): pass\nx = 1", "@property\ndef f(): pass"]
+)
 def test_anything_but_that_one_function_is_refused(text):
     with pytest.raises(InputError):
         replace(SOURCE, "A.f", text)
@@ -57,3 +59,9 @@ def test_writing_back_what_was_shown_leaves_real_code_as_it_was(module):
     assert len(names) > 10
     for name in names:
         assert ast.dump(ast.parse(replace(source, name, show(source, name)))) == expected
+
+
+def test_the_lines_of_a_string_keep_their_indentation():
+    source = 'class A:\n    def f(self):\n        return """x\ny\n      z""" - 1\n'
+    assert show(source, "A.f") == 'def f(self):\n    return """x\ny\n      z""" - 1'
+    assert replace(source, "A.f", show(source, "A.f").replace("-", "+")) == source.replace("-", "+")
