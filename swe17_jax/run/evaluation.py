@@ -26,7 +26,7 @@ from swe17_jax.run.builtin import preset_tasks
 from swe17_jax.run.config import PRESET_HELP, PRETRAINED_PRESETS, with_preset
 from swe17_jax.run.devices import DeviceConfig, check_devices
 from swe17_jax.run.plugin import PLUGIN_HELP, environment_for, source_digest
-from swe17_jax.run.published import LATEST, fetch_version
+from swe17_jax.run.published import LATEST, VERSION_HELP, fetch_version, read_version
 from swe17_jax.run.roles import make_player
 from swe17_jax.run.stored import read_stored, stored_config
 from swe17_jax.run.stores import open_store
@@ -48,7 +48,7 @@ class PlayConfig:
 
     model: str = option("", "A hub id or a folder. Give this or --run_dir.")
     run_dir: str = option("", "A run's folder or gs:// address. Its sampling settings become the defaults.")
-    version: int = option(LATEST, "With --run_dir, the published version. -1 is the latest.")
+    version: str = option("latest", f"With --run_dir, the published version: {VERSION_HELP}")
     tasks: str = option("", "A task file. Empty: the run's held-out tasks, or the preset's.")
     preset: str = option("default", f"With --model. {PRESET_HELP}", choices=PRETRAINED_PRESETS)
     samples: int = option(4, "Episodes of each task.")
@@ -121,7 +121,7 @@ def evaluate_model(config: EvalConfig) -> dict[str, Any]:
 def play_tasks(config: PlayConfig, with_patches: bool = False, with_episodes: bool = False) -> Played:
     """Resumes where the same weights and settings were interrupted."""
     require(bool(config.model) != bool(config.run_dir), "give either --model or --run_dir")
-    require(config.run_dir or config.version == LATEST, "--version needs --run_dir")
+    require(config.run_dir or config.version in ("latest", str(LATEST)), "--version needs --run_dir")
     require(config.samples >= 1, "--samples must be at least 1")
     check_devices(config.devices)
     tasks = load_tasks(config.tasks) if config.tasks else None
@@ -154,7 +154,7 @@ def play_tasks(config: PlayConfig, with_patches: bool = False, with_episodes: bo
     weights: dict[str, np.ndarray]
     if config.run_dir:
         subscriber = Subscriber(store)
-        manifest = fetch_version(subscriber, config.version)
+        manifest = fetch_version(subscriber, read_version(store, config.version))
         weights, version, step = subscriber.weights, manifest.version, manifest.step
     else:
         weights, version, step = flatten_dict(hub.fetch_params(config.model, model), sep="/"), 0, 0

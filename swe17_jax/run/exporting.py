@@ -19,7 +19,7 @@ from swe17_jax.options import option
 from swe17_jax.progress import say
 from swe17_jax.protocols import Store
 from swe17_jax.records import Needs
-from swe17_jax.run.published import LATEST, fetch_version, find_version
+from swe17_jax.run.published import LATEST, VERSION_HELP, fetch_version, find_version, read_version
 from swe17_jax.run.stored import read_stored
 from swe17_jax.run.stores import RUN_DIR_HELP, open_store
 from swe17_jax.store import exports
@@ -37,7 +37,7 @@ _LINGER_S = 600  # after a run's end, for a host that takes up the last version 
 class ExportConfig:
     run_dir: str = option("", RUN_DIR_HELP)
     out: str = option("", "The folder to write: a new one, or an earlier export.")
-    version: int = option(LATEST, "The published version. -1 is the latest.")
+    version: str = option("latest", f"The published version: {VERSION_HELP}")
     follow: bool = option(False, "Keep the folder at the latest version until the run's last step.")
     server: str = option(
         "",
@@ -48,10 +48,11 @@ class ExportConfig:
 def export(config: ExportConfig) -> Manifest:
     """Writes a Hugging Face folder, and returns the version that it holds."""
     require(config.out, "--out is required")
-    require(not config.follow or config.version == LATEST, "--follow and --version exclude each other")
     servers = addresses(config.server)
     require(config.follow or not servers, "--server needs --follow")
     store, out = open_store(config.run_dir), Path(config.out).expanduser()
+    wanted = read_version(store, config.version)
+    require(not config.follow or wanted == LATEST, "--follow and --version exclude each other")
     check_destination(out)
     subscriber = Subscriber(store)
     if config.follow and not subscriber.history.refresh():
@@ -81,7 +82,7 @@ def export(config: ExportConfig) -> Manifest:
     if servers:
         return _grant_wishes(store, subscriber.history, servers, out, write)
     while True:
-        manifest = write(config.version)
+        manifest = write(wanted)
         if not config.follow or manifest.step >= read_run(store).config["steps"]:
             return manifest
         say(f"Wrote version {manifest.version}; waiting for the next")

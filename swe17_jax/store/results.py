@@ -1,10 +1,12 @@
 """What a run leaves for its readers."""
 
 import dataclasses
+from fractions import Fraction
 from typing import Any
 
 from swe17_jax.errors import InputError, require
 from swe17_jax.protocols import Store
+from swe17_jax.records import SUCCESS
 from swe17_jax.store import documents, layout
 
 
@@ -50,3 +52,20 @@ class Evaluation:
     def __post_init__(self) -> None:
         lengths = {len(each) for each in (self.ids, self.families, self.scores, self.reasons)}
         require(len(lengths) == 1 and any(self.reasons) and any(self.scores), "its lists are uneven or empty")
+
+
+class Ranking:
+    """A run's evaluated versions by held-out pass@1. It reads each evaluation once."""
+
+    def __init__(self, store: Store) -> None:
+        self._store = store
+        self._ranks: dict[str, tuple[Fraction, int]] = {}  # exact, so that equal scores tie
+
+    def best(self) -> int | None:
+        """Of equals, the latest. None if no version has a score yet."""
+        for key in self._store.list(layout.EVALS):
+            if key not in self._ranks and (found := documents.read_or_skip(self._store, key, Evaluation)):
+                solved = ([score >= SUCCESS for score in own if score is not None] for own in found.scores)
+                if rates := [Fraction(sum(own), len(own)) for own in solved if own]:
+                    self._ranks[key] = sum(rates, Fraction()) / len(rates), found.version
+        return max(self._ranks.values())[1] if self._ranks else None

@@ -11,6 +11,7 @@ from swe17_jax.errors import Error
 from swe17_jax.progress import say
 from swe17_jax.protocols import Store
 from swe17_jax.store import documents, layout
+from swe17_jax.store.results import Ranking
 from swe17_jax.sync.chunks import (
     CHUNK_ELEMENTS,
     PUBLISHED,
@@ -50,7 +51,7 @@ class Publisher:
         self._snapshot = world.everywhere(self._snapshot_here)
         self._serials = itertools.count(1)
         self._base: Weights | None = None  # the weights of `_latest`, once this trainer has reached them
-        self.history = History(store)
+        self.history, self._ranking = History(store), Ranking(store)
         self._latest: Manifest | None = world.from_leader(self.history.refresh, Manifest | None)
         self._last_snapshot = max((offer.version for offer in self.history.snapshots()), default=0)
 
@@ -90,7 +91,9 @@ class Publisher:
             self._offer(self._snapshot(next(self._serials)))
         for key in requests:
             self._store.delete(key)
-        clean_up(self._store, self.history, self._config.keep_snapshots, latest.version - window)
+        clean_up(
+            self._store, self.history, self._ranking, self._config.keep_snapshots, latest.version - window
+        )
 
     def _snapshot_here(self, serial: int) -> Manifest:
         return self._save(self.latest.version, self.latest.step, serial, DeltaSave(self._base))

@@ -98,6 +98,8 @@ def workspace(tmp_path, monkeypatch):
         ("report --run_dir=model --out=good", "must end in .html"),
         ("report --run_dir=model --out=new.html --json", "exclude each other"),
         ("export --run_dir=absent --out=new", "no run"),
+        ("export --run_dir=absent --out=new --version=best", "none is the best"),
+        ("export --run_dir=absent --out=new --version=newest", "not a number, latest or best"),
         ("export --run_dir=absent --out=model", "not empty"),
         ("eval --tasks=good", "either --model or --run_dir"),
         ("eval --model=model --tasks=long", "too long"),

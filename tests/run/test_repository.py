@@ -69,6 +69,14 @@ def test_the_page_leads_from_a_repository_to_an_agent_that_solves_tasks(walked):
     assert load_model(folder / "my_agent").config == load_model(folder / "model").config
 
 
+def test_the_best_version_is_exported_by_name(walked):
+    rows = map(json.loads, finish("report", "--run_dir=runs/mine", "--json")[0].splitlines())
+    _, best = max((row["eval/pass@1"], row["step"]) for row in rows)
+    assert (
+        f"Wrote version {best} " in finish("export", "--run_dir=runs/mine", "--version=best", "--out=best")[0]
+    )
+
+
 def test_sft_reads_the_episodes_of_a_run(walked):
     folder, _ = walked
     (folder / "played.jsonl").write_text(finish("episodes", "--run_dir=runs/mine", "--json")[0])

@@ -7,8 +7,9 @@ import numpy as np
 import pytest
 
 from swe17_jax.errors import Error, InputError, StoreError
-from swe17_jax.store import layout
+from swe17_jax.store import documents, layout
 from swe17_jax.store.folder import FolderStore
+from swe17_jax.store.results import Evaluation, Ranking
 from swe17_jax.sync import DeltaCheckpointHandler, DeltaError, DeltaRestore, parts
 from swe17_jax.sync.chunks import digest
 from swe17_jax.sync.cleanup import clean_up
@@ -166,10 +167,30 @@ def test_clean_up_keeps_what_is_needed_or_pinned(store, needed, pins, floor):
     history = publish(store, range(10), snapshot_every=2, keep_snapshots=0).history
     for version in pins:
         pin(store, version)
-    clean_up(store, history, 2, needed)
+    clean_up(store, history, Ranking(store), 2, needed)
     assert offered(store) == list(range(floor, 10, 2)) and stored(store) == sorted({0, *range(floor, 10)})
     for version in (0, *pins, max(needed, 0)):
         assert holds(subscribe(store, version), masters(version))
+
+
+def evaluate(store, version, *scores):
+    names = [str(n) for n in range(len(scores))]
+    evaluation = Evaluation(version, version, names, names, list(scores), [["x"]] * len(scores))
+    store.create(layout.evaluation(version), documents.encode(evaluation))
+
+
+def test_clean_up_keeps_the_best_version_until_another_is_as_good(store):
+    history, ranking = publish(store, range(12), snapshot_every=2, keep_snapshots=0).history, Ranking(store)
+    evaluate(store, 0, [0, 0], [0, 1])
+    evaluate(store, 3, [1, None], [0, 0])  # a half: an episode whose sandbox broke does not count
+    evaluate(store, 5, [0.9, 0.9], [0.9, 1])
+    evaluate(store, 6, [None], [None])
+    clean_up(store, history, ranking, 2, 11)
+    assert ranking.best() == 3 and stored(store) == [0, 2, 3, 8, 9, 10, 11]
+    assert holds(subscribe(store, 3), masters(3)) and holds(subscribe(store, 11), masters(11))
+    evaluate(store, 9, [1, 0], [0, 1])
+    clean_up(store, history, ranking, 2, 11)
+    assert ranking.best() == 9 and stored(store) == [0, 8, 9, 10, 11]
 
 
 def test_clean_up_cut_short_after_any_delete_leaves_every_offer_a_way_to_the_latest(store, tmp_path):
@@ -188,7 +209,7 @@ def test_clean_up_cut_short_after_any_delete_leaves_every_offer_a_way_to_the_lat
         before_each(copy, "delete", crash)
         history, handler = subscribe(copy).history, DeltaCheckpointHandler(store=copy)
         try:
-            clean_up(copy, history, 1, 5)
+            clean_up(copy, history, Ranking(copy), 1, 5)
             finished = True
         except StoreError:
             pass
@@ -205,7 +226,7 @@ def test_clean_up_cut_short_after_any_delete_leaves_every_offer_a_way_to_the_lat
 def test_a_host_whose_version_is_removed_while_it_reads_recovers_from_a_snapshot(store):
     history = publish(store, range(6), snapshot_every=2, keep_snapshots=0).history
     subscriber, second = subscribe(store, 1), part_keys(store, 2)[1]
-    before_each(store, "get", lambda key: key == second and clean_up(store, history, 1, 5))
+    before_each(store, "get", lambda key: key == second and clean_up(store, history, Ranking(store), 1, 5))
     assert route(subscriber, store, 5) == [2, -4, 5]
     assert holds(subscriber, masters(5))
 
