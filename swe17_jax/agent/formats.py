@@ -141,12 +141,12 @@ def write_fenced(tools: Mapping[str, Signature], call: Call) -> str:
     }
     longest = sorted(texts, key=lambda name: len(texts[name]))[-1:]
     tool = tools.get(call.name) or Signature(make_schema(call.name, "", texts, longest))
-    words = [texts.get(name, "") for name in tool.required[:-1]]
-    words += [f"{name}={text}" for name, text in texts.items() if name not in tool.required]
+    words = [shlex.quote(texts.get(name, "")) for name in tool.required[:-1]]
+    words += [f"{name}={shlex.quote(text)}" for name, text in texts.items() if name not in tool.required]
     body = "".join(texts.get(name, "") for name in tool.required[-1:])
     # A whole file brings its own last newline.
     for ending in ("\n" * bool(tool.required), ""):
-        block = _block(shlex.join([call.name, *words]), body + ending)
+        block = _block(" ".join([call.name, *words]), body + ending)
         with contextlib.suppress(ToolError):
             if fenced({call.name: tool}, block) == [Call(call.name, texts)]:
                 return block

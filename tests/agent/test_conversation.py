@@ -160,7 +160,7 @@ def test_sft_reads_an_episode_as_rl_played_it(model, thinking, tidy):
     start = len(make_agent(None, context=9000, **settings).chat.start(TASK))
     for seed, compaction in enumerate(["summary", "summary", "blank", "truncate"]):
         sampler = Model(model, thinking, seed, tidy)
-        room, settings["max_turns"] = (1040, 30) if compaction == "truncate" else (1000, 12)
+        room, settings["max_turns"] = (1070, 30) if compaction == "truncate" else (1000, 12)
         agent = make_agent(sampler, context=start + room, compaction=compaction, **settings)
         episode = asyncio.run(agent.play(TASK, seed))
         row, examples = read_back(tokenizer, episode, thinking)

@@ -113,7 +113,9 @@ def test_grade_prints_a_row_for_each_submission_in_order(capsys, tmp_path):
     changes = {"calc.py": f"import time; time.sleep(0.2)\n{RIGHT}"}, {}, {"../x": ""}, {"calc.py": None}
     status, rows, _ = run_grade(capsys, tmp_path, *({"id": "good", "files": files} for files in changes))
     reasons = "passed", "wrong_answer", "bad_files", "exception"
-    assert (status, rows) == (0, [("good", float(reason == "passed"), reason) for reason in reasons])
+    assert status == 0
+    assert [row[:3] for row in rows] == [("good", float(reason == "passed"), reason) for reason in reasons]
+    assert [row[3] for row in rows[:2]] == ["", "FAILED calc:add(1, 2) returned -1, not 3"]
 
 
 def test_grade_gives_no_reward_for_an_error_and_names_a_bad_row(capsys, tmp_path):

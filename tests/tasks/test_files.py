@@ -30,8 +30,8 @@ def case(**fields):
 
 
 def test_load(tmp_path):
-    (tmp_path / "t.jsonl").write_text(json.dumps(ROW | {"source": "ignored", "solution": None}))
-    assert load_tasks(tmp_path / "t.jsonl") == [TASK]
+    (tmp_path / "t.jsonl").write_text(json.dumps(ROW | {"source": "mine", "solution": None, "blank": None}))
+    assert load_tasks(tmp_path / "t.jsonl") == [dataclasses.replace(TASK, extra={"source": "mine"})]
 
 
 def test_optional_forms():
