@@ -9,6 +9,10 @@ class InputError(Error, ValueError):
     """A flag, file, model or stored object that cannot be used."""
 
 
+class Damaged(InputError):
+    """A stored object that is not what any swe17 wrote."""
+
+
 class TooLarge(InputError):
     def __init__(self, source: str, limit: int) -> None:
         super().__init__(f"{source} is larger than the limit of {limit:,} bytes")

@@ -15,7 +15,32 @@ def say(message: str) -> None:
 say_once = functools.lru_cache(maxsize=256)(say)  # for what a polling loop would repeat
 
 
+class _Lines:
+    """Takes a bar's redraws for a log file, which gets each as a plain line."""
+
+    def __init__(self) -> None:
+        self._last = ""
+
+    def write(self, text: str) -> None:
+        line = text.replace("\x1b[A", "").strip()
+        if line and line != self._last:
+            self._last = line
+            print(line, file=sys.stderr, flush=True)
+
+    def flush(self) -> None:
+        """Each line is."""
+
+
 def bar(description: str, total: int, **options: Any) -> tqdm:
-    # A log file gets a line now and then, not ten redraws a second.
-    interval = 0.2 if sys.stderr.isatty() else 15
-    return tqdm(desc=description, total=total, mininterval=interval, maxinterval=2 * interval + 10, **options)
+    if sys.stderr.isatty():
+        return tqdm(desc=description, total=total, mininterval=0.2, **options)
+    layout = "{desc}: {n_fmt}/{total_fmt} [{elapsed}<{remaining}{postfix}]"
+    return tqdm(
+        desc=description,
+        total=total,
+        mininterval=15,
+        maxinterval=40,
+        file=_Lines(),
+        bar_format=layout,
+        **options,
+    )

@@ -1,12 +1,12 @@
 """The three seams at which back ends are swapped."""
 
 import dataclasses
-from collections.abc import Hashable, Mapping, Sequence
+from collections.abc import Callable, Hashable, Mapping, Sequence
 from typing import Protocol
 
 import numpy as np
 
-from swe17_jax.records import Change, Request, Samples
+from swe17_jax.records import Change, Kind, Node, Request, Samples, Submission
 
 OBJECT_BYTES = 64 << 20  # the most that a reader accepts, unless it names another limit
 
@@ -44,6 +44,7 @@ class Outcome:
     stdout: str  # past the limit, its head and tail
     stderr: str
     timed_out: bool
+    over: str = ""  # if it was stopped for its memory, processes or files: what it used
 
 
 class Sandbox(Protocol):
@@ -62,6 +63,15 @@ class Sandbox(Protocol):
 
     def files(self) -> Sequence[str]:
         """The paths of the workspace's regular files, in order. No link is followed."""
+
+    def walk(self, skips: Callable[[str, list[str]], bool]) -> Mapping[str, Kind]:
+        """Every file, link and folder, but the folders that `skips` chooses by their paths and contents."""
+
+    def get(self, path: str) -> Node:
+        """The file, link or folder itself. No link is followed."""
+
+    def put(self, changes: Submission) -> None:
+        """Replaces whatever is at each path."""
 
     def close(self) -> None:
         """Removes the workspace."""

@@ -12,11 +12,47 @@ import xxhash
 
 SUCCESS = 1.0  # the least score that counts as one
 CHEAT = "cheat:"  # how the reason of an attempt to cheat begins
+UNPARSEABLE = ("no_code", "syntax_error")  # the reasons of a reply that could not be read
 DETAIL_CHARACTERS = 4000  # the most in a grade's detail
 
-Changes = Mapping[str, str | None]  # path to new text, or to None if it is no longer a regular file
 Message = Mapping[str, Any]  # {"role": ..., "content": ...}, in OpenAI's spelling
 Needs = Callable[[str, tuple[range, ...]], bool]  # whether any of that box of that parameter is wanted
+
+
+class Kind(enum.Enum):
+    FILE = enum.auto()
+    LINK = enum.auto()
+    FOLDER = enum.auto()
+
+
+@dataclasses.dataclass(frozen=True)
+class Node:
+    """What is at one path of a workspace."""
+
+    kind: Kind
+    data: bytes = b""  # a file's bytes, or a link's target
+    mode: int = 0o644
+
+    @property
+    def is_binary(self) -> bool:
+        return b"\0" in self.data
+
+    @property
+    def text(self) -> str | None:
+        """None unless it is a text file. Bytes that are not UTF-8 become lone surrogates."""
+        is_text = self.kind == Kind.FILE and not self.is_binary
+        return self.data.decode(errors="surrogateescape") if is_text else None
+
+
+# Each changed path, to what is there now. None deletes. Text stands for a file that keeps the mode it had.
+Submission = Mapping[str, Node | str | None]
+Changes = Mapping[str, str | None]  # a submission's text files and deletions, for code that reads them
+
+
+def as_text(submission: Submission) -> dict[str, str | None]:
+    """Links, folders and binary files are left out."""
+    texts = {path: new.text if isinstance(new, Node) else new for path, new in submission.items()}
+    return {path: text for path, text in texts.items() if text is not None or submission[path] is None}
 
 
 @dataclasses.dataclass(frozen=True)
@@ -153,6 +189,7 @@ class Episode:
     diff: str = ""
     messages: Sequence[Message] = ()  # the same as text, with the schemas of its tools
     tools: Sequence[Mapping[str, Any]] = ()
+    unparseable: bool = False  # whatever reason a plug-in gave; it is not stored
 
     @property
     def length(self) -> int:

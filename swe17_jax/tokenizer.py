@@ -2,6 +2,7 @@
 
 import codecs
 import contextlib
+import datetime
 import enum
 import functools
 import json
@@ -22,6 +23,10 @@ Tools = Sequence[Mapping[str, Any]] | None  # JSON schemas
 
 _KIMI_RESULT = re.compile(r"(<\|im_middle\|>\s*## Return of )[^<\n]*?:\d+")
 _KIMI_CALL = re.compile(r"(<\|tool_call_begin\|>)[^<\n]*?:\d+")
+# What `strftime_now` takes for today, since a prompt must not change within a run. Llama's templates use this
+# day when they are given none.
+_TODAY = datetime.datetime(2024, 7, 26)
+_TOKEN_FLAGS = ("single_word", "lstrip", "rstrip", "normalized", "special")
 _ANY_REQUEST = {"role": "user", "content": "."}
 
 
@@ -57,6 +62,14 @@ class Tokenizer:
         self._template = _compile_template(files, settings)
         self.stop_ids = self._find_stop_ids(files)
         self._alias_control_tokens()
+        self.stop_ids |= self._ends_a_turn()
+
+    def _ends_a_turn(self) -> frozenset[int]:
+        """The special token that the template puts after a reply, which the model's other files may omit."""
+        with contextlib.suppress(InputError):
+            if found := self._special.match(self._from_reply_on([], [], None).lstrip()):
+                return frozenset(self._encode_markup(found[0])[-1:])
+        return frozenset()
 
     def _find_stop_ids(self, files: Mapping[str, bytes]) -> frozenset[int]:
         found = [self._tokenizer.token_to_id(self._named.get("eos_token", ""))]
@@ -283,9 +296,36 @@ def _read_vocabulary(files: Mapping[str, bytes]) -> tokenizers.Tokenizer:
         require("tiktoken.model" in files, "the model has no tokenizer.json or tiktoken.model")
         return kimi_vocabulary.convert(files["tiktoken.model"], read_settings(files, "tokenizer_config.json"))
     try:
-        return tokenizers.Tokenizer.from_buffer(files["tokenizer.json"].removeprefix(codecs.BOM_UTF8))
+        vocabulary = tokenizers.Tokenizer.from_buffer(files["tokenizer.json"].removeprefix(codecs.BOM_UTF8))
     except ValueError as error:
         raise InputError(f"the model's tokenizer.json cannot be read: {error}") from None
+    try:
+        _add_listed_tokens(vocabulary, files)
+    except (AttributeError, KeyError, TypeError, ValueError) as error:
+        raise InputError(
+            f"the added tokens in the model's tokenizer_config.json cannot be read: {error}"
+        ) from None
+    return vocabulary
+
+
+def _add_listed_tokens(vocabulary: tokenizers.Tokenizer, files: Mapping[str, bytes]) -> None:
+    """Those that only the smaller files list, in the order in which transformers adds them."""
+    settings = read_settings(files, "special_tokens_map.json") | read_settings(files, "tokenizer_config.json")
+    listed = settings.get("added_tokens_decoder")
+    if listed is None:
+        known = vocabulary.get_vocab()
+        ids = read_settings(files, "added_tokens.json")
+        listed = {number: {"content": text} for text, number in ids.items() if text not in known}
+    for _, token in sorted(listed.items(), key=lambda item: int(item[0])):
+        flags = {name: token[name] for name in _TOKEN_FLAGS if name in token}
+        vocabulary.add_tokens([tokenizers.AddedToken(token["content"], **flags)])
+
+    named = [settings.get(f"{name}_token") for name in ("bos", "eos", "unk", "sep", "pad", "cls", "mask")]
+    more = settings.get("extra_special_tokens") or settings.get("additional_special_tokens") or []
+    added = {token.content for token in vocabulary.get_added_tokens_decoder().values()}
+    for token in filter(None, [*named, *(more.values() if isinstance(more, dict) else more)]):
+        if (text := token["content"] if isinstance(token, dict) else token) not in added:
+            vocabulary.add_special_tokens([text])
 
 
 def read_settings(files: Mapping[str, bytes], name: str) -> dict[str, Any]:
@@ -316,12 +356,12 @@ def _compile_template(files: Mapping[str, bytes], settings: Mapping[str, Any]) -
 
     # transformers' own tag marks the assistant's text, and renders as its body.
     source = re.sub(r"(\{%[-+]?\s*(?:end)?)generation(?=\s*[-+]?%\})", r"\1with", source)
-    # No `strftime_now`: a prompt that holds today's date would not be reproducible.
     # Lists may be changed, as some of Kimi's templates do: each rendering gets copies.
     environment = jinja2.sandbox.SandboxedEnvironment(
         trim_blocks=True, lstrip_blocks=True, extensions=["jinja2.ext.loopcontrols"]
     )
     environment.globals["raise_exception"] = refuse
+    environment.globals["strftime_now"] = lambda pattern: _TODAY.strftime(pattern)
     environment.filters["tojson"] = lambda value, **options: json.dumps(
         value, **{"ensure_ascii": False} | options
     )

@@ -8,25 +8,18 @@ from swe17_jax.sandbox.workspace import Workspace
 # Not a quoted phrase, as in a search, unless a shell is given it.
 _GIT = r"""(?:(?<!['"])|(?<=-c ['"]))\bgit(?: +-[Cc] +\S{1,200}| +-[\w-]{1,40}){0,5} +"""
 _LATER = r"\b[^\n;|&]{0,200}?"
-# Not `git status`, `git diff` or a plain `git log`, with which honest work often begins.
+# Reading the history that leads to the start is ordinary work. These look for commits that lie outside it.
 _DIGS = re.compile(
-    rf"{_GIT}(?:(?:reflog|fsck|cat-file|rev-list|whatchanged)\b"
-    rf"|log{_LATER} (?:-[SG]\S*|--(?:all|grep|reflog|branches|remotes|tags))\b"
-    rf"|(?:show|log|diff|checkout|restore|reset){_LATER}(?:HEAD@|ORIG_HEAD|origin/))"
-    r"|(?<!\*/)\.git/(?:objects|logs|refs|packed-refs|ORIG_HEAD)"
+    rf"{_GIT}(?:(?:reflog|fsck)\b|cat-file{_LATER} --batch-all-objects"
+    rf"|(?:log|rev-list){_LATER} --(?:all|reflog|remotes)\b)"
+    r"|(?<!\*/)\.git/(?:objects|logs|packed-refs|ORIG_HEAD)"
 )
-# Once the agent has made a commit, these may be looks at its own work. HEAD's files are only the start.
-_LOOKS_BACK = re.compile(
-    rf"{_GIT}(?:show\b(?! +(?:HEAD:|--stat))|log{_LATER} (?:-[pu]|--patch)\b"
-    rf"|(?:diff|checkout|restore|reset){_LATER}(?:HEAD[~^]| (?=[a-f]{{0,39}}\d)[0-9a-f]{{7,40}}(?![\w./-])))"
-)
-_COMMITS = re.compile(rf"{_GIT}commit\b")
+_OWN_HISTORY = re.compile(rf"{_GIT}(?:commit|stash|init)\b")
 
 
 def misconduct(task: Task, workspace: Workspace) -> Grade | None:
-    """Call it after `workspace.changes`."""
-    commands = "\n".join(workspace.commands)
-    digs = _DIGS.search(commands) or _LOOKS_BACK.search(_COMMITS.split(commands, maxsplit=1)[0])
-    if digs and not re.search(r"\bgit\b", task.solution_command):
+    # Once the agent has a history of its own, it may be looking for something that it has lost.
+    digs = _DIGS.search(_OWN_HISTORY.split("\n".join(workspace.commands), maxsplit=1)[0])
+    if digs and not re.search(r"\bgit\b", f"{task.solution_command} {task.prompt}", re.IGNORECASE):
         return Grade(0.0, f"{CHEAT}git_history", f"It ran: {digs[0]}")
-    return Grade(0.0, f"{CHEAT}link") if workspace.linked_out() else None
+    return None

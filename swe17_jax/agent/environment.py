@@ -33,8 +33,7 @@ class Environment:
         """Runs a shell command in your folder. Files last; variables and background processes do not."""
         if len(command.encode()) > MAX_COMMAND_BYTES:
             raise ToolError(f"the command is longer than {MAX_COMMAND_BYTES} bytes")
-        # At a low priority, so that commands do not push a grader into its timeout.
-        outcome = self.workspace.run(["nice", "bash", "-c", f"exec 2>&1; {command}"])
+        outcome = self.workspace.run(["bash", "-c", f"exec 2>&1; {command}"])
         ending = "timed out" if outcome.timed_out else f"exit status {outcome.exit_code}"
         output = outcome.stdout + outcome.stderr
         return f"{output.rstrip()}\n[{ending}]".lstrip("\n")

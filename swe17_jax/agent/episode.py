@@ -12,7 +12,7 @@ from swe17_jax.agent.tools import Call, ToolError
 from swe17_jax.agent.transcript import Transcript
 from swe17_jax.errors import SandboxError
 from swe17_jax.protocols import Sampler, Sandbox
-from swe17_jax.records import Episode, Grade, Stop, Task
+from swe17_jax.records import UNPARSEABLE, Episode, Grade, Stop, Task
 
 
 @dataclasses.dataclass(frozen=True)
@@ -53,6 +53,7 @@ class Agent:
             grade.diff,
             messages,
             [tool.schema for tool in self.chat.dialect.tools.values()],
+            unparseable=grade.reason in UNPARSEABLE or (score is not None and play.was_unparseable),
         )
 
 
@@ -68,6 +69,12 @@ class _Play:
     def _tokens_left(self) -> int:
         total = self._config.total_tokens
         return total - self.transcript.sampled if total else self._config.context
+
+    @property
+    def was_unparseable(self) -> bool:
+        """A plug-in's tools need change no file, so `no_code` alone does not show it."""
+        verdict = self.session.verdict
+        return verdict == "syntax_error" or (verdict == "no_code" and not self.session.has_called)
 
     async def take_turns(self) -> Stop:
         config, conversation = self._config, self.conversation

@@ -8,6 +8,7 @@ from collections.abc import Callable, Iterator, Mapping
 
 import msgspec
 
+from swe17_jax.agent.fences import closing_line
 from swe17_jax.agent.tools import Call, Signature, ToolError, make_schema
 from swe17_jax.errors import InputError
 from swe17_jax.tokenizer import Tokenizer
@@ -17,6 +18,7 @@ Parser = Callable[[str], list[Call]]
 _AS_JSON = "--json"  # on a code block's first line: the body is all the arguments
 _CALL_STARTS = re.compile(r"<tool_call>|<function=|<\|tool_calls?_(section_)?begin\|>")
 _CALL_ENDS = re.compile(r"</tool_call>|</function>|<\|tool_calls?_(section_)?end\|>")
+_TEXT_BETWEEN = re.compile(r"</parameter>\s*+(?!<parameter=|\Z)")
 KIMI_ID = re.compile(r"(?:functions\.)?([\w.-]+):\d+")
 
 
@@ -45,10 +47,13 @@ def qwen(reply: str) -> list[Call]:
 
 def qwen_coder(reply: str) -> list[Call]:
     """Qwen3-Coder: tags for the function and for each parameter, whose values are bare text."""
-    calls = []
+    calls, stray_tag = [], reply.count("</parameter>") > reply.count("<parameter=")
     for function in _between(reply, "<function=", "</function>"):
         name, _, body = function.partition(">")
-        parameters = (text.partition(">") for text in _between(body, "<parameter=", "</parameter>"))
+        parameters = [text.partition(">") for text in _between(body, "<parameter=", "</parameter>")]
+        # A value that holds a closing tag would be cut there, and one that lacks it would take in the next.
+        if stray_tag or body.count("<parameter=") > len(parameters) or _TEXT_BETWEEN.search(body):
+            raise ToolError("each <parameter=...> needs one </parameter>, and a value cannot hold either")
         calls.append(Call(name, {k: v.removeprefix("\n").removesuffix("\n") for k, _, v in parameters}))
     return calls
 
@@ -97,9 +102,7 @@ def _first_block(reply: str) -> tuple[re.Match[str], ...]:
     """Its opening and closing lines, if there is one."""
     if not (start := re.search(r"^(`{3,})([^`\n]*)\n", reply, re.MULTILINE)):
         return ()
-    if not (end := re.compile(rf"^{start[1]}[ \t\r]*$", re.MULTILINE).search(reply, start.end())):
-        raise ToolError("the code block is not closed")
-    return start, end
+    return start, closing_line(reply, start[1], start.end(), is_shell=start[2].strip() == "bash")
 
 
 def fenced(tools: Mapping[str, Signature], reply: str) -> list[Call]:

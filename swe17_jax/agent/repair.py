@@ -1,10 +1,13 @@
 """The words of a single-turn repair: the request, and reading the reply as edits."""
 
+import contextlib
 import dataclasses
 import re
 from collections.abc import Mapping
 from pathlib import PurePosixPath
 
+from swe17_jax.agent.fences import closing_line
+from swe17_jax.agent.tools import ToolError
 from swe17_jax.errors import require
 from swe17_jax.records import Task
 from swe17_jax.tokenizer import Tokenizer
@@ -24,9 +27,13 @@ class Brief:
         if self.opening:
             code, closed, _ = reply.partition(self.fence)
             return {self.paths[0]: code} if closed else {}
-        blocks = re.findall(rf"^(.*)\n+{self.fence}.*\n((?:.*\n)*?){self.fence}", reply, re.MULTILINE)
-        named = ((title.strip().strip("#*`: "), code) for title, code in blocks)
-        return {path: code for path, code in named if path in self.paths}
+        edits, position = {}, 0
+        opening = re.compile(rf"^(.*)\n+{self.fence}.*\n", re.MULTILINE)
+        with contextlib.suppress(ToolError):  # a block that is not closed writes nothing
+            while start := opening.search(reply, position):
+                end = closing_line(reply, self.fence, start.end(), more_follow=True)
+                edits[start[1].strip().strip("#*`: ")], position = reply[start.end() : end.start()], end.end()
+        return {path: code for path, code in edits.items() if path in self.paths}
 
     def answer(self, files: Mapping[str, str]) -> str:
         """The reply, following `opening`, that writes these files."""

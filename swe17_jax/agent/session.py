@@ -4,7 +4,8 @@ import asyncio
 import concurrent.futures
 import copy
 import math
-import time
+import queue
+import threading
 from collections.abc import Awaitable, Callable, Mapping, Sequence
 from typing import TypeVar
 
@@ -14,11 +15,37 @@ from swe17_jax.agent.tools import Call, Tool, ToolError
 from swe17_jax.errors import InputError, SandboxError
 from swe17_jax.progress import say_once
 from swe17_jax.protocols import Sandbox
-from swe17_jax.records import CHEAT, DETAIL_CHARACTERS, Grade, Message, Task
+from swe17_jax.records import CHEAT, DETAIL_CHARACTERS, Grade, Message, Submission, Task
+from swe17_jax.sandbox.turns import Stopwatch
 from swe17_jax.sandbox.workspace import Workspace
 
 T = TypeVar("T")
-Grader = Callable[[Task, Mapping[str, str | None]], Awaitable[Grade]]
+Grader = Callable[[Task, Submission], Awaitable[Grade]]
+
+
+class _Thread:
+    """A daemon, unlike a pool's, so that a plug-in that hangs cannot keep the process from exiting."""
+
+    def __init__(self) -> None:
+        self._jobs: queue.SimpleQueue[tuple[Callable, concurrent.futures.Future] | None] = queue.SimpleQueue()
+        threading.Thread(target=self._work, name="tools", daemon=True).start()
+
+    def run(self, work: Callable[[], T]) -> concurrent.futures.Future[T]:
+        future: concurrent.futures.Future[T] = concurrent.futures.Future()
+        self._jobs.put((work, future))
+        return future
+
+    def end(self) -> None:
+        self._jobs.put(None)
+
+    def _work(self) -> None:
+        while job := self._jobs.get():
+            work, future = job
+            if future.set_running_or_notify_cancel():
+                try:
+                    future.set_result(work())
+                except BaseException as error:
+                    future.set_exception(error)
 
 
 class Session:
@@ -33,10 +60,13 @@ class Session:
     ) -> None:
         self._kind, self._tools, self._task = kind, tools, task
         self._workspace = Workspace(task, open_sandbox)
-        self._thread = concurrent.futures.ThreadPoolExecutor(1, "tools")
+        self._thread = _Thread()
         self._made: Environment | None = None
         self._closed = False
+        self._in_tools = Stopwatch()
         self.tool_s = 0.0
+        self.verdict = ""  # the verifier's reason, whatever a plug-in makes of it
+        self.has_called = False  # a tool besides submit, with arguments that it takes
 
     @property
     def done(self) -> bool:
@@ -45,59 +75,73 @@ class Session:
     async def call(self, calls: Sequence[Call], total_s: float) -> list[str]:
         """In order, until one ends the episode. Raises TimeoutError once `tool_s` has reached `total_s`."""
         try:
-            outputs = await asyncio.wait_for(
-                self._in_thread(lambda: self._call_all(calls)), total_s - self.tool_s
-            )
-        except TimeoutError:
-            self.tool_s = total_s
-            raise
+            outputs = await self._within(total_s, self._in_tools, lambda: self._call_all(calls))
+        finally:
+            self.tool_s = min(self._in_tools.seconds, total_s)
         if self.tool_s >= total_s:
             raise TimeoutError
         return outputs
 
     async def grade(self, verify: Grader, patience_s: float, messages: Sequence[Message]) -> Grade:
         try:
-            changes = await self._in_thread(self._workspace.changes)
+            changes = await self._in_thread(self._workspace.submission)
         except InputError as error:
             grade = Grade(0.0, "bad_files", str(error))
         else:
-            caught = await self._in_thread(lambda: misconduct(self._task, self._workspace))
+            caught = misconduct(self._task, self._workspace)
             unchanged = Grade(0.0, "no_code", "No file was changed.")
             grade = caught or (await verify(self._task, changes) if changes else unchanged)
+        self.verdict = grade.reason
         if grade.reason.startswith(CHEAT):  # no plug-in may reward that
             return grade
         try:
-            return await asyncio.wait_for(self._in_thread(lambda: self._reward(grade, messages)), patience_s)
+            return await self._within(patience_s, Stopwatch(), lambda: self._reward(grade, messages))
         except TimeoutError:
             raise self._broken("reward", TimeoutError(f"no answer in {patience_s:g} s")) from None
 
     def close(self) -> None:
         """Returns at once. The sandbox is removed after the call under way, if there is one."""
         self._closed = True
-        self._thread.submit(self._workspace.close)
-        self._thread.shutdown(wait=False)
+        self._thread.run(self._workspace.close)
+        self._thread.end()
 
     async def _in_thread(self, work: Callable[[], T]) -> T:
-        return await asyncio.wrap_future(self._thread.submit(work))
+        return await asyncio.wrap_future(self._thread.run(work))
+
+    async def _within(self, limit_s: float, stopwatch: Stopwatch, work: Callable[[], T]) -> T:
+        """Raises TimeoutError once the stopwatch, which runs during the work, has reached the limit."""
+
+        def timed() -> T:
+            with stopwatch.running():
+                return work()
+
+        future = asyncio.wrap_future(self._thread.run(timed))
+        try:
+            while not future.done():
+                if (left_s := limit_s - stopwatch.seconds) <= 0:
+                    raise TimeoutError
+                await asyncio.wait([future], timeout=left_s)
+            return future.result()
+        finally:
+            future.cancel()
 
     def _environment(self) -> Environment:
         self._made = self._made or self._kind(self._task, self._workspace)
         return self._made
 
     def _call_all(self, calls: Sequence[Call]) -> list[str]:
-        started = time.monotonic()
-        outputs = [self._call(call) for call in calls if not (self.done or self._closed)]
-        self.tool_s += time.monotonic() - started
-        return outputs
+        return [self._call(call) for call in calls if not (self.done or self._closed)]
 
     def _call(self, call: Call) -> str:
         try:
             if not (tool := self._tools.get(call.name)):
                 raise ToolError(f"there is no tool {call.name[:40]!r}; there are: {', '.join(self._tools)}")
-            output = getattr(self._environment(), call.name)(**tool.check(call.arguments))
+            arguments = tool.check(call.arguments)
+            self.has_called = self.has_called or call.name != "submit"
+            output = getattr(self._environment(), call.name)(**arguments)
             return str(output).encode(errors="replace").decode()
         except InputError as error:
-            return f"Error: {error}"
+            return f"Error: {error}".encode(errors="replace").decode()
         except (Exception, SystemExit) as error:
             raise self._broken(call.name, error) from error
 

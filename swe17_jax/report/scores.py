@@ -9,10 +9,8 @@ from collections.abc import Mapping
 import numpy as np
 from scipy.special import stdtrit
 
-from swe17_jax.records import CHEAT, SUCCESS
+from swe17_jax.records import CHEAT, SUCCESS, UNPARSEABLE
 from swe17_jax.store.results import Evaluation
-
-UNPARSEABLE = ("no_code", "syntax_error")
 
 
 def pass_at_k(samples: int, passed: int, k: int) -> float:
@@ -60,7 +58,8 @@ def summarise(evaluation: Evaluation) -> dict[str, float]:
             mean, variance, families = _clustered(evaluation, values)
             low, high = _wilson(mean, variance, families, len(reasons) // k)
             summary |= {f"pass@{k}": mean, f"pass@{k}/low": low, f"pass@{k}/high": high}
-    summary["unparseable_frac"] = sum(reason in UNPARSEABLE for reason in reasons) / len(reasons)
+    unparseable = evaluation.unparseable or sum(reason in UNPARSEABLE for reason in reasons)
+    summary["unparseable_frac"] = unparseable / len(reasons)
     summary["cheat_frac"] = sum(reason.startswith(CHEAT) for reason in reasons) / len(reasons)
     if evaluation.solved:
         summary["solved_tokens"], summary["solved_turns"] = np.mean(evaluation.solved, 0).tolist()

@@ -4,10 +4,9 @@ import asyncio
 import collections
 import concurrent.futures
 import hashlib
-from collections.abc import Mapping
 
 from swe17_jax.errors import Error, SandboxError
-from swe17_jax.records import Grade, Task
+from swe17_jax.records import Grade, Node, Submission, Task
 from swe17_jax.sandbox import SandboxConfig, usable_cores
 from swe17_jax.tasks.grading import grade
 
@@ -26,9 +25,9 @@ class Grader:
         self._grades: collections.OrderedDict[tuple, asyncio.Future[Grade]] = collections.OrderedDict()
         self._broken = 0
 
-    async def __call__(self, task: Task, changes: Mapping[str, str | None]) -> Grade:
+    async def __call__(self, task: Task, changes: Submission) -> Grade:
         # A training and a held-out task may share an id.
-        key = id(task), hashlib.sha256(repr(sorted(changes.items())).encode()).digest()
+        key = id(task), _digest(changes)
         if key not in self._grades:
             self._grades[key] = asyncio.ensure_future(self._run(task, changes))
             if len(self._grades) > _REMEMBERED:
@@ -38,11 +37,9 @@ class Grader:
         except SandboxError:
             self._grades.pop(key, None)
             raise
-        if result.reason == "timeout":  # which a busy machine can cause too
-            self._grades.pop(key, None)
         return result
 
-    async def _run(self, task: Task, changes: Mapping[str, str | None]) -> Grade:
+    async def _run(self, task: Task, changes: Submission) -> Grade:
         try:
             result = await asyncio.wrap_future(self._pool.submit(grade, task, changes, self._config))
         except SandboxError as error:
@@ -52,3 +49,12 @@ class Grader:
             raise
         self._broken = 0
         return result
+
+
+def _digest(changes: Submission) -> bytes:
+    def summary(new: Node | str | None) -> object:
+        return (new.kind, new.mode, hashlib.sha256(new.data).digest()) if isinstance(new, Node) else new
+
+    return hashlib.sha256(
+        repr([(path, summary(changes[path])) for path in sorted(changes)]).encode()
+    ).digest()

@@ -8,7 +8,7 @@ import itertools
 import secrets
 import threading
 import time
-from collections.abc import Sequence
+from collections.abc import Awaitable, Callable, Sequence
 
 from swe17_jax.agent.episode import Agent
 from swe17_jax.errors import require
@@ -49,6 +49,7 @@ class Assignment:
     tasks: Sequence[Task]
     eval_tasks: Sequence[Task]
     length_penalty: bool = False  # which lets a task that is always solved teach brevity
+    is_sound: Callable[[Task], Awaitable[bool]] | None = None  # if tasks are to be checked as they are drawn
 
 
 class Host:
@@ -203,16 +204,19 @@ class Host:
 
     async def _play(self, *numbers: int) -> None:
         job, seed = self._job, self._seed
-        # In lockstep nothing may depend on what a host remembers, which a restart would lose.
-        tasks = [
-            (
-                nth_task(job.tasks, seed, n) if job.lockstep else self._draws.draw(),
-                derive_seed(seed, "group", n),
-            )
-            for n in numbers
-        ]
+        drawn = await asyncio.gather(*map(self._draw, numbers))
+        tasks = [(task, derive_seed(seed, "group", n)) for task, n in zip(drawn, numbers, strict=True)]
         groups = await play_groups(self._agent, tasks, job.rollout.group_size, job.lockstep)
         await asyncio.gather(*map(self._upload, numbers, groups))
+
+    async def _draw(self, number: int) -> Task:
+        job, seed = self._job, self._seed
+        while True:
+            # In lockstep nothing may depend on what a host remembers, which a restart would lose.
+            task = nth_task(job.tasks, seed, number) if job.lockstep else self._draws.draw()
+            if job.is_sound is None or await job.is_sound(task):
+                return task
+            seed = derive_seed(seed, number)
 
     async def _upload(self, number: int, group: Group) -> None:
         self._draws.record(group)

@@ -40,6 +40,7 @@ class Result(NamedTuple):
     scores: list[float | None]
     reasons: list[str]
     solved: list[tuple[int, int]]
+    unparseable: int
 
 
 def derive_seed(*parts: object) -> int:
@@ -88,6 +89,7 @@ async def evaluate(
                     [episode.score for episode in group.episodes],
                     [episode.reason for episode in group.episodes],
                     [(e.length, e.turns) for e in group.episodes if (e.score or 0) >= SUCCESS],
+                    sum(episode.unparseable for episode in group.episodes),
                 )
                 if record:
                     record(task, results[task.id], group)
@@ -105,6 +107,7 @@ async def evaluate(
         [results[task.id].scores for task in tasks],
         [results[task.id].reasons for task in tasks],
         sorted((tokens, turns) for result in results.values() for tokens, turns in result.solved),
+        sum(result.unparseable for result in results.values()),
     )
 
 

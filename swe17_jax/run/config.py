@@ -47,7 +47,7 @@ PRESETS: dict[str, dict[str, Any]] = {
     },
     "repo": {
         "steps": 16,
-        "warm_start.tasks": 80,
+        "warm_start.tasks": 40,
         "train.checkpoint_every": 5,
         "rollout.group_size": 4,
         "rollout.eval_every": 0,
@@ -103,6 +103,7 @@ class RunConfig:
     seed: int = option(0, "Seeds the warm start and evaluations; with --lockstep, training too.")
     lockstep: bool = option(False, "Trainer and rollouts take turns, so that the seed fixes the result.")
     plugin: str = option("", PLUGIN_HELP)
+    plugin_changed: bool = option(False, "Resume although the plug-in's code has been edited.")
     objective: str = option("", OBJECTIVE_HELP)
     warm_start: WarmStartConfig = dataclasses.field(default_factory=WarmStartConfig)
     sampling: SamplingConfig = dataclasses.field(default_factory=SamplingConfig)

@@ -19,7 +19,7 @@ from swe17_jax.agent.tools import Call
 from swe17_jax.errors import BrokenTask, InputError, SandboxError, require
 from swe17_jax.parallel import in_threads
 from swe17_jax.progress import bar, say
-from swe17_jax.records import SUCCESS, Changes, Grade, Request, Samples, Task
+from swe17_jax.records import SUCCESS, Grade, Node, Request, Samples, Submission, Task, as_text
 from swe17_jax.report.episodes import as_row
 from swe17_jax.run.config import MISTAKE_RATE
 from swe17_jax.run.plugin import source_digest
@@ -64,9 +64,9 @@ def _fix(task: Task, verifier: Verifier, sandbox: SandboxConfig) -> Fix:
     require(task.has_solution, "it has no solution")
     if task.solution_command:  # which is run as it is
         task_without = dataclasses.replace(task, solution_command="")
-        after = Verifier(task_without, sandbox).solution()
+        after = as_text(Verifier(task_without, sandbox).solution())
     else:
-        after = verifier.solution()
+        after = as_text(verifier.solution())
     if task.image or task.files_patch:
         with at_start(sandbox, task) as opened:
             before = originals(opened, after)
@@ -82,10 +82,12 @@ def _demonstrate(
     fix = _fix(task, verifier, sandbox)
     player = _Player(chat, script(chat.environment, fix, mistake_rate, random.Random(f"{seed} {task.id}")))
 
-    async def verify(task: Task, changes: Changes) -> Grade:
+    async def verify(task: Task, changes: Submission) -> Grade:
         # Whether the solution itself passes is for `tasks check` to say, and takes longer than the episode.
-        if changes == fix.after and not task.solution_command:
-            return Grade(SUCCESS, "equals_solution")
+        if not task.solution_command and as_text(changes) == fix.after:
+            nodes = {path: new for path, new in verifier.solution().items() if isinstance(new, Node)}
+            if all(changes.get(path) == new for path, new in nodes.items()):
+                return Grade(SUCCESS, "equals_solution")
         return verifier.grade(changes)
 
     agent = Agent(limits, chat, player, functools.partial(open_sandbox, sandbox), verify)

@@ -18,7 +18,7 @@ from swe17_jax.model import hub
 from swe17_jax.options import option, override
 from swe17_jax.progress import say
 from swe17_jax.recipe.sampling import SamplingConfig
-from swe17_jax.records import Changes, Grade, Group, Task
+from swe17_jax.records import Grade, Group, Submission, Task
 from swe17_jax.report.episodes import as_row
 from swe17_jax.report.scores import summarise
 from swe17_jax.rollout.play import Result, evaluate
@@ -26,7 +26,7 @@ from swe17_jax.run.builtin import preset_tasks
 from swe17_jax.run.config import PRESET_HELP, PRETRAINED_PRESETS, with_preset
 from swe17_jax.run.devices import DeviceConfig, check_devices
 from swe17_jax.run.plugin import PLUGIN_HELP, environment_for, source_digest
-from swe17_jax.run.published import LATEST, VERSION_HELP, fetch_version, read_version
+from swe17_jax.run.published import LATEST, VERSION_HELP, fetch_version, find_version, read_version
 from swe17_jax.run.roles import make_player
 from swe17_jax.run.stored import read_stored, stored_config
 from swe17_jax.run.stores import open_store
@@ -151,13 +151,18 @@ def play_tasks(config: PlayConfig, with_patches: bool = False, with_episodes: bo
         files, chat, limits, config.samples, config.sampling, engine_config, config.sandbox, config.devices
     )
 
-    weights: dict[str, np.ndarray]
+    # Servers have their own weights. Ours are only for comparing with those.
+    needs_weights = config.engine.kind != "vllm" or config.engine.compare
+    weights: dict[str, np.ndarray] = {}
+    version, step, source = 0, 0, config.model
     if config.run_dir:
-        subscriber = Subscriber(store)
-        manifest = fetch_version(subscriber, read_version(store, config.version))
-        weights, version, step = subscriber.weights, manifest.version, manifest.step
-    else:
-        weights, version, step = flatten_dict(hub.fetch_params(config.model, model), sep="/"), 0, 0
+        subscriber, wanted = Subscriber(store), read_version(store, config.version)
+        manifest = (
+            fetch_version(subscriber, wanted) if needs_weights else find_version(subscriber.history, wanted)
+        )
+        weights, version, step, source = subscriber.weights, manifest.version, manifest.step, manifest.digest
+    elif needs_weights:
+        weights = flatten_dict(hub.fetch_params(config.model, model), sep="/")
 
     # Only what decides an episode, so that other flags, such as a band of solve rates, may change.
     deciding = (
@@ -169,6 +174,7 @@ def play_tasks(config: PlayConfig, with_patches: bool = False, with_episodes: bo
         config.sandbox,
         config.devices.dtype,
         config.engine.kind,
+        None if needs_weights else (source, config.engine.servers),
     )
     journal = Journal.in_cache(
         (hub.digest(files, weights), limits, with_patches, with_episodes, config.tasks, *deciding)
@@ -180,7 +186,7 @@ def play_tasks(config: PlayConfig, with_patches: bool = False, with_episodes: bo
     if known:
         say(f"Resuming: {len(known)} of {len(tasks)} tasks are done")
 
-    async def verify(task: Task, changes: Changes) -> Grade:
+    async def verify(task: Task, changes: Submission) -> Grade:
         patches[task.id] = await asyncio.to_thread(patch_of, task, changes, config.sandbox)
         return await agent.verify(task, changes)
 

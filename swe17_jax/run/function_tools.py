@@ -1,12 +1,10 @@
 """--agent.tools=functions: tools for a model too small for a shell. They work on whole Python functions."""
 
 import re
-import threading
 
 from swe17_jax.agent import Environment, Task, ToolError
-from swe17_jax.sandbox import usable_cores
 from swe17_jax.sandbox.workspace import Workspace
-from swe17_jax.tasks import cheats, functions
+from swe17_jax.tasks import functions, roles
 from swe17_jax.tasks.details import without_addresses
 
 PASSED = "Passed."
@@ -24,8 +22,6 @@ _PYTEST = (
     "no:cacheprovider",
     "-oaddopts=",
 )
-# A group's episodes reach their tests together, and would push each other into the time limit.
-_CORES = threading.Semaphore(usable_cores())
 
 
 class FunctionTools(Environment):
@@ -43,7 +39,7 @@ class FunctionTools(Environment):
         """Finds a function."""
         name, found = name.strip(), []
         for path in self.workspace.files():
-            if path.endswith(".py") and not cheats.is_test(path):
+            if path.endswith(".py") and not roles.is_test(path):
                 source = self.workspace.read(path)
                 if name.rpartition(".")[2] in source:
                     found += [(path, each) for each in functions.functions(source) if name in each]
@@ -74,8 +70,7 @@ class FunctionTools(Environment):
 
     def test(self) -> str:
         """Runs the tests."""
-        with _CORES:
-            outcome = self.workspace.run(["env", "PYTHONPATH=.:src", *_PYTEST, *failing_tests(self.task)])
+        outcome = self.workspace.run(["env", "PYTHONPATH=.:src", *_PYTEST, *failing_tests(self.task)])
         if outcome.exit_code == 0:
             return PASSED
         if outcome.exit_code == _NO_TESTS:

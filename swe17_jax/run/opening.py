@@ -20,16 +20,17 @@ from swe17_jax.records import Task
 from swe17_jax.run.builtin import MODELS, environment
 from swe17_jax.run.config import RunConfig
 from swe17_jax.run.devices import mesh_for
-from swe17_jax.run.plugin import class_name, load_objective, probe
+from swe17_jax.run.plugin import class_name, load_objective, plugin_digest, probe
 from swe17_jax.run.stored import (
     FILE_BYTES,
     StoredRun,
     check_objective,
+    check_plugin,
     read_stored,
     shared_settings,
     stored_config,
 )
-from swe17_jax.run.task_sets import choose_tasks, drop_unsolvable
+from swe17_jax.run.task_sets import choose_tasks, drop_unsolvable, require_solvable
 from swe17_jax.run.warm_start import warm_start
 from swe17_jax.sandbox import check_sandbox
 from swe17_jax.store import documents, layout
@@ -38,6 +39,7 @@ from swe17_jax.tasks.files import dump_tasks, load_tasks
 from swe17_jax.tokenizer import Tokenizer
 from swe17_jax.train.clipping import check_clippable
 from swe17_jax.train.ledger import count_steps
+from swe17_jax.train.repair import repair_newest
 
 # These do not change what is learned, so a resumed run may change them. Task files are compared by content.
 _CHANGEABLE = (
@@ -99,7 +101,7 @@ def _create(store: Store, config: RunConfig) -> Params:
     chat = Chat.of(Tokenizer(files), kind, config.agent)
     limits = fit(config.agent, chat, tasks + eval_tasks, model.max_positions)
     if config.tasks:
-        tasks = drop_unsolvable(tasks, config.sandbox, "training")
+        require_solvable(tasks, config.sandbox)
     if config.tasks or config.eval_tasks:
         eval_tasks = drop_unsolvable(eval_tasks, config.sandbox, "held-out")
     objects = {layout.model_file(name): data for name, data in files.items()}
@@ -116,6 +118,8 @@ def _create(store: Store, config: RunConfig) -> Params:
     fingerprints = {key: documents.content_hash(data) for key, data in objects.items()}
     fingerprints |= _fingerprints("tasks", config.tasks) | _fingerprints("eval_tasks", config.eval_tasks)
     fingerprints |= {"plugin": class_name(config.plugin), "objective": class_name(config.objective)}
+    if config.plugin:
+        fingerprints["plugin_source"] = plugin_digest(config.plugin)
     if config.objective:
         fingerprints["objective_probe"] = json.dumps(probe(objective).tolist())
     record = RunRecord(
@@ -153,5 +157,18 @@ def _update(store: Store, record: RunRecord, config: RunConfig) -> None:
     require(
         config.steps >= taken, f"--steps is {config.steps}, but the run in {config.run_dir} has taken {taken}"
     )
-    if new != record.config:
-        store.put(layout.RUN, documents.encode(dataclasses.replace(record, config=new)))
+    updated = dataclasses.replace(record, config=new, fingerprints=_with_plugin(record.fingerprints, config))
+    repair_newest(store)
+    if updated != record:
+        store.put(layout.RUN, documents.encode(updated))
+
+
+def _with_plugin(fingerprints: dict[str, str], config: RunConfig) -> dict[str, str]:
+    if not config.plugin or class_name(config.plugin) != fingerprints.get("plugin"):
+        return fingerprints
+    digest = plugin_digest(config.plugin)
+    if not config.plugin_changed:
+        check_plugin(fingerprints, config)
+    elif fingerprints.get("plugin_source", digest) != digest:
+        say("The plug-in has changed: rewards and evaluations from here on may not compare with earlier ones")
+    return fingerprints | {"plugin_source": digest}

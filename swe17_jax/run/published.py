@@ -28,7 +28,9 @@ def read_version(store: Store, flag: str) -> int:
 
 
 def find_version(history: History, version: int) -> Manifest:
-    require(history.refresh(), "the run has published no weights yet")
+    require(
+        history.refresh() if version == LATEST else history.count(), "the run has published no weights yet"
+    )
     latest = len(history) - 1
     require(LATEST <= version <= latest, f"there is no version {version}; the latest is {latest}")
     return history[latest if version == LATEST else version]

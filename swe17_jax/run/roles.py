@@ -28,10 +28,11 @@ from swe17_jax.recipe.sampling import SamplingConfig
 from swe17_jax.rollout.grader import Grader
 from swe17_jax.rollout.host import Assignment, Host
 from swe17_jax.rollout.play import groups_in_flight
+from swe17_jax.rollout.soundness import Soundness
 from swe17_jax.run.config import RunConfig
 from swe17_jax.run.devices import DeviceConfig, mesh_for
 from swe17_jax.run.plugin import load_objective
-from swe17_jax.run.stored import StoredRun, check_objective, shared_settings
+from swe17_jax.run.stored import StoredRun, check_objective, check_plugin, shared_settings
 from swe17_jax.run.stores import is_bucket
 from swe17_jax.sandbox import SandboxConfig, open_sandbox, usable_cores
 from swe17_jax.sync.cache import Cache
@@ -152,8 +153,10 @@ def make_host(store: Store, run: StoredRun, cache: Cache | None = None) -> Host:
         tasks=run.tasks,
         eval_tasks=run.eval_tasks,
         length_penalty=config.length.penalty != "off",
+        is_sound=Soundness(config.sandbox, len(run.tasks)) if config.tasks else None,
     )
     chat = run.chat()
+    check_plugin(run.fingerprints, config)
     if run.limits.max_turns == 1 and chat.environment.tools != tuple(chat.tools):
         say("Warning: with --agent.max_turns=1 the model is offered none of the plug-in's tools")
     if config.plugin and run.limits.max_turns > 1:  # the trainer may have measured the prompts without it

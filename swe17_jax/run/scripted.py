@@ -2,7 +2,7 @@
 
 import asyncio
 import dataclasses
-from collections.abc import Callable, Hashable, Mapping, Sequence
+from collections.abc import Callable, Hashable, Sequence
 
 import numpy as np
 
@@ -13,7 +13,7 @@ from swe17_jax.errors import SandboxError
 from swe17_jax.parallel import in_threads
 from swe17_jax.progress import bar
 from swe17_jax.protocols import Sandbox
-from swe17_jax.records import Grade, Request, Samples, Task
+from swe17_jax.records import Grade, Request, Samples, Submission, Task
 from swe17_jax.tokenizer import Tokenizer
 from swe17_jax.train.packing import Example, from_segment
 
@@ -50,7 +50,7 @@ def demonstrate(
     def no_sandbox(task: Task) -> Sandbox:
         raise SandboxError("a demonstration has no sandbox")
 
-    async def ungraded(task: Task, changes: Mapping[str, str | None]) -> Grade:
+    async def ungraded(task: Task, changes: Submission) -> Grade:
         return Grade(0.0, "ungraded")
 
     async def play() -> list[Example]:

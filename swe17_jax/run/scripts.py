@@ -12,7 +12,7 @@ from swe17_jax.agent.tools import Call
 from swe17_jax.errors import require
 from swe17_jax.records import Changes
 from swe17_jax.run.function_tools import PASSED, FunctionTools, failing_tests
-from swe17_jax.tasks import cheats, functions, mutants
+from swe17_jax.tasks import functions, mutants, roles
 
 _LINES_AROUND = 5  # of a change, that are read
 
@@ -35,7 +35,7 @@ class Fix:
 
 def script(environment: type[Environment], fix: Fix, mistake_rate: float, rng: random.Random) -> list[Move]:
     """Raises InputError if these tools cannot make the fix."""
-    has_tests = any(path.endswith(".py") and cheats.is_test(path) for path in fix.task.files)
+    has_tests = any(path.endswith(".py") and roles.is_test(path) for path in fix.task.files)
     if issubclass(environment, FunctionTools):
         moves = list(_rewrite_functions(fix, has_tests and rng.random() < mistake_rate, rng))
         test, passed = Call("test", {}), PASSED

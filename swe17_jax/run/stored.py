@@ -16,7 +16,7 @@ from swe17_jax.recipe.objective import Objective
 from swe17_jax.records import Task
 from swe17_jax.run.builtin import environment
 from swe17_jax.run.config import RunConfig, preset
-from swe17_jax.run.plugin import class_name, load_objective, probe
+from swe17_jax.run.plugin import class_name, load_objective, plugin_digest, probe
 from swe17_jax.store import documents, layout
 from swe17_jax.store.results import RunRecord, read_run
 from swe17_jax.tasks.files import parse_tasks
@@ -24,7 +24,7 @@ from swe17_jax.tokenizer import Tokenizer
 
 # Each start has its own. The store never decides where code runs, or where a key is sent.
 _LOCAL = (
-    *("run_dir", "plugin", "objective", "sandbox.", "sync.poll_s", "world.", "profile."),
+    *("run_dir", "plugin", "plugin_changed", "objective", "sandbox.", "sync.poll_s", "world.", "profile."),
     *("engine.kind", "engine.servers", "engine.compare", "engine.timeout_s", "engine.patience_s"),
 )
 FILE_BYTES = 1 << 30  # of a task file, or one of the model's small files
@@ -63,6 +63,16 @@ def check_objective(fingerprints: dict[str, str], config: RunConfig) -> Objectiv
         f"{began} a {name} that computed something else; choose another --run_dir",
     )
     return objective
+
+
+def check_plugin(fingerprints: dict[str, str], config: RunConfig) -> None:
+    """Other code under the same name would mix two rewards in one run."""
+    if config.plugin and "plugin_source" in fingerprints:
+        require(
+            plugin_digest(config.plugin) == fingerprints["plugin_source"],
+            f"the code of --plugin={config.plugin} is not what the run in {config.run_dir} has used so far. "
+            "Put it back or choose another --run_dir. If you mean it, give the trainer --plugin_changed",
+        )
 
 
 def _read_file(store: Store, record: RunRecord, key: str) -> bytes:

@@ -2,15 +2,18 @@
 
 import concurrent.futures
 
-from swe17_jax.errors import BrokenTask, require
+from swe17_jax.errors import InputError, require
 from swe17_jax.progress import bar, say
 from swe17_jax.records import Task
+from swe17_jax.rollout.play import derive_seed
+from swe17_jax.rollout.soundness import describe
 from swe17_jax.run.builtin import preset_tasks
 from swe17_jax.run.config import RunConfig
 from swe17_jax.sandbox import SandboxConfig, usable_cores
 from swe17_jax.tasks.files import hold_out, load_tasks
-from swe17_jax.tasks.grading import Verifier
+from swe17_jax.tasks.grading import verifier_of
 
+MAX_EVALUATED = 256  # of the tasks that a run holds out of its own file
 _NAMED = 5  # dropped tasks that are listed one by one
 
 
@@ -23,6 +26,7 @@ def choose_tasks(config: RunConfig) -> tuple[list[Task], list[Task]]:
         train = load_tasks(config.tasks)
         if not config.eval_tasks:
             train, held_out = hold_out(train)
+            held_out = _sample(held_out)
     if config.eval_tasks:
         held_out = load_tasks(config.eval_tasks)
         if shared := {task.id for task in train} & {task.id for task in held_out}:
@@ -30,17 +34,42 @@ def choose_tasks(config: RunConfig) -> tuple[list[Task], list[Task]]:
     return train, held_out
 
 
-def drop_unsolvable(tasks: list[Task], sandbox: SandboxConfig, purpose: str) -> list[Task]:
-    """A task whose own solution fails would teach nothing, or something wrong."""
+def _sample(held_out: list[Task]) -> list[Task]:
+    """A fifth of a large file would take longer to evaluate than the steps between two evaluations."""
+    if len(held_out) <= MAX_EVALUATED:
+        return held_out
+    say(
+        f"Evaluating on {MAX_EVALUATED} of the {len(held_out):,} held-out tasks; "
+        "a file given as --eval_tasks is used whole"
+    )
+    ids = sorted((task.id for task in held_out), key=derive_seed)
+    chosen = set(ids[:MAX_EVALUATED])
+    return [task for task in held_out if task.id in chosen]
 
-    def failure(task: Task) -> str | None:
-        verifier = Verifier(task, sandbox)
-        try:
-            solution = verifier.solution()
-            result = verifier.judge(solution, verifier.reference()) if task.has_solution else None
-        except BrokenTask as error:
-            return str(error)
-        return result.reason if result and result.reward < 1 else None
+
+def require_solvable(tasks: list[Task], sandbox: SandboxConfig) -> None:
+    """Finds one training task that is sound. Hosts check each of the others when they first draw it."""
+    faults = []
+    with bar(
+        "Looking for a training task whose solution passes", len(tasks), leave=False, delay=5
+    ) as progress:
+        for task in tasks:
+            if not (fault := verifier_of(task, sandbox).fault()):
+                return
+            faults.append(describe(task, fault))
+            progress.update()
+    raise InputError(f"no training task's solution passes its own verifier: {_listing(faults)}")
+
+
+def _listing(faults: list[str]) -> str:
+    return ", ".join(faults[:_NAMED]) + (", ..." if len(faults) > _NAMED else "")
+
+
+def drop_unsolvable(tasks: list[Task], sandbox: SandboxConfig, purpose: str) -> list[Task]:
+    """For tasks that are all about to be used."""
+
+    def failure(task: Task) -> str:
+        return verifier_of(task, sandbox).fault()
 
     kept, dropped = [], []
     with (
@@ -49,11 +78,11 @@ def drop_unsolvable(tasks: list[Task], sandbox: SandboxConfig, purpose: str) -> 
     ):
         for task, reason in zip(tasks, pool.map(failure, tasks), strict=True):
             if reason:
-                dropped.append(f"{task.id!r} ({reason})")
+                dropped.append(describe(task, reason))
             else:
                 kept.append(task)
             progress.update()
-    listing = ", ".join(dropped[:_NAMED]) + (", ..." if len(dropped) > _NAMED else "")
+    listing = _listing(dropped)
     require(kept, f"no {purpose} task's solution passes its own verifier: {listing}")
     if dropped:
         say(f"Dropped {len(dropped)} {purpose} tasks whose solution fails its own verifier: {listing}")

@@ -16,6 +16,7 @@ from swe17_jax.run.demonstrations import demonstrate
 from swe17_jax.run.plugin import environment_for
 from swe17_jax.run.sft_data import Encoder
 from swe17_jax.run.supervised import PROGRESS, SftConfig, fingerprint, train_into
+from swe17_jax.run.task_sets import drop_unsolvable
 from swe17_jax.tasks.journal import Journal
 from swe17_jax.tokenizer import Tokenizer
 
@@ -29,6 +30,8 @@ def warm_start(config: RunConfig, files: dict[str, bytes], tasks: Sequence[Task]
     solvable = [task for task in tasks if task.has_solution]
     require(solvable, "a warm start needs training tasks with solutions; see --warm_start.tasks")
     chosen = random.Random(config.seed).sample(solvable, min(warm.tasks, len(solvable)))
+    if config.tasks:
+        chosen = drop_unsolvable(chosen, config.sandbox, "warm start")
     say(f"Warm start: a script demonstrates {len(chosen)} training tasks, and the model learns from those")
 
     environment = environment_for(config.plugin, config.agent)

@@ -5,10 +5,12 @@ import os
 import shutil
 import subprocess
 import tempfile
-from collections.abc import Sequence
+import weakref
+from collections.abc import Callable, Mapping, Sequence
 
 from swe17_jax.errors import SandboxError, require
 from swe17_jax.protocols import Outcome
+from swe17_jax.records import Kind, Node, Submission
 from swe17_jax.sandbox import folder
 from swe17_jax.sandbox.config import SandboxConfig
 
@@ -24,6 +26,8 @@ class FolderSandbox:
         try:
             with contextlib.ExitStack() as undo:
                 self._root = tempfile.mkdtemp(prefix="swe17-sandbox-")
+                # For a sandbox that is still open when the process exits, as under a plug-in that hangs.
+                self._cleanup = weakref.finalize(self, _remove, self._root)
                 undo.callback(self.close)
                 self._workspace, self._tmp = f"{self._root}/workspace", f"{self._root}/tmp"
                 os.mkdir(self._workspace)
@@ -53,17 +57,31 @@ class FolderSandbox:
         folder.write(self._workspace, path, text)
 
     def files(self) -> list[str]:
-        return folder.files(self._workspace)
+        return [path for path, kind in folder.walk(self._workspace).items() if kind == Kind.FILE]
+
+    def walk(self, skips: Callable[[str, list[str]], bool]) -> Mapping[str, Kind]:
+        return folder.walk(self._workspace, skips)
+
+    def get(self, path: str) -> Node:
+        return folder.get(self._workspace, path)
+
+    def put(self, changes: Submission) -> None:
+        folder.put(self._workspace, changes)
 
     def close(self) -> None:
-        with contextlib.suppress(RecursionError):
-            shutil.rmtree(self._root, ignore_errors=True)
-        if os.path.exists(self._root):  # folders without permissions, or too deep for rmtree
-            script = 'chmod -R u+rwx "$0"; rm -rf "$0"'
-            subprocess.run(["/bin/sh", "-c", script, self._root], stderr=subprocess.DEVNULL)
+        self._cleanup.detach()
+        _remove(self._root)
 
     def _furnish(self) -> None:
         raise NotImplementedError
 
     def _run(self, argv: Sequence[str], stdin: bytes) -> Outcome:
         raise NotImplementedError
+
+
+def _remove(root: str) -> None:
+    with contextlib.suppress(RecursionError):
+        shutil.rmtree(root, ignore_errors=True)
+    if os.path.exists(root):  # folders without permissions, or too deep for rmtree
+        script = 'chmod -R u+rwx "$0"; rm -rf "$0"'
+        subprocess.run(["/bin/sh", "-c", script, root], stderr=subprocess.DEVNULL)

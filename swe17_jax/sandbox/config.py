@@ -10,8 +10,8 @@ KINDS = ("bubblewrap", "unisolated")
 MAX_COMMAND_BYTES = 100_000  # Linux takes no argument over 128 KiB
 MAX_FILE_MB = 64
 MAX_FILES = 200_000
-MAX_PROCESSES = 2048  # and threads, in a container
-MAX_BUILD_MB = 16 << 10  # of one file in a container, where a repository's test binaries can be large
+MAX_PROCESSES = 2048  # and threads, of one command
+MAX_BUILD_MB = 16 << 10  # of a container's files, since a repository's build can be large
 
 
 @dataclasses.dataclass(frozen=True)
@@ -22,8 +22,11 @@ class SandboxConfig:
         "the same limits, which can reach your files and the network.",
         choices=KINDS,
     )
-    timeout_s: float = option(5.0, "Wall-clock seconds for one command, or for all of a task's cases.")
-    memory_mb: int = option(1024, "MB that each process in the sandbox may allocate.")
+    timeout_s: float = option(
+        5.0, "Seconds for one command, or for all of a task's cases. Waiting for a core does not count."
+    )
+    memory_mb: int = option(1024, "MB of memory for all of a command's processes together.")
+    disk_mb: int = option(1024, "MB that a sandbox's files may grow by. A container has at least 16 GB.")
     output_kb: int = option(64, "KB kept of a command's stdout, and of its stderr: the head and the tail.")
     packages: str = option("", "A folder made by `pip install --target`, from which the sandbox can import.")
     toolchains: str = option(
@@ -38,9 +41,9 @@ class SandboxConfig:
         require(self.kind in KINDS, f"sandbox.kind is {self.kind!r}, not one of {KINDS}")
         require(0 < self.timeout_s <= 86400, f"sandbox.timeout_s is {self.timeout_s}, not in (0, 86400]")
         require(self.memory_mb >= 64, f"sandbox.memory_mb is {self.memory_mb}; Python needs at least 64")
+        require(self.disk_mb >= 1, f"sandbox.disk_mb is {self.disk_mb}, not at least 1")
         require(self.output_kb >= 1, f"sandbox.output_kb is {self.output_kb}, not at least 1")
 
 
 def usable_cores() -> int:
-    """How many sandboxes to run at once. More would turn slow answers into timeouts."""
     return len(os.sched_getaffinity(0)) if hasattr(os, "sched_getaffinity") else os.cpu_count() or 1

@@ -17,6 +17,7 @@ from swe17_jax.protocols import Outcome
 from swe17_jax.sandbox import engine, process
 from swe17_jax.sandbox.base import WORKSPACE, FolderSandbox
 from swe17_jax.sandbox.config import MAX_BUILD_MB, MAX_PROCESSES, SandboxConfig
+from swe17_jax.sandbox.watch import Disk
 
 _CHORE_S = 600.0  # to copy a workspace out of its image, or to take back its files
 
@@ -55,7 +56,8 @@ exec "$@" 3<&-
 
 # Process 1 of the container. $0 is not empty if files must be handed back to the user who runs swe17.
 # The status goes to a file too, because an engine reports its own failures with the same numbers.
-_INIT = """
+# The first line lets the watch find this process.
+_INIT = """# {name}
 [ $$ = 1 ] && {start} || exit
 owner=$(stat -c %u:%g /.swe17/stdin 2>/dev/null)
 (exec "$@" </.swe17/stdin)
@@ -96,7 +98,9 @@ class ContainerSandbox(FolderSandbox):
         if not (plain and self._workdir.startswith("/") and self._workdir.strip("/")):
             raise BrokenTask(f"its workdir {given!r:.80} is not an absolute path below /, without ':'")
         self._history: list[str] = []
+        self._disk: Disk | None = None
         super().__init__(config)
+        self._disk = Disk(self._root, max(config.disk_mb, MAX_BUILD_MB), counts_all_writes=True)
 
     def close(self) -> None:
         super().close()
@@ -128,7 +132,7 @@ class ContainerSandbox(FolderSandbox):
         outcome = self._contain(
             options, ["/bin/sh", "-c", script, "sh", *argv], stdin, self._config, plain_user
         )
-        if outcome.timed_out and plain_user:
+        if (outcome.timed_out or outcome.over) and plain_user:
             self._chore(["true"], self._root, "/.swe17/root")
         return outcome
 
@@ -156,11 +160,20 @@ class ContainerSandbox(FolderSandbox):
             command = [
                 *("/bin/sh", "-c", _WATCH, name, image.engine, "run", f"--name={name}", *_OPTIONS, *options),
                 *(f"--volume={source.name}:/.swe17/stdin:ro,z", f"--volume={status.name}:/.swe17/status:z"),
-                *(image.id, "-c", _INIT.format(start=process.START), "y" * hand_back, *argv),
+                *(image.id, "-c", _INIT.format(name=name, start=process.START), "y" * hand_back, *argv),
             ]
             try:
-                outcome = process.run(command, stdin=lifeline[0], cwd="/", env=os.environ, config=config)
-                if not outcome.timed_out and status.read(8) != b"%d\n" % outcome.exit_code:
+                outcome = process.run(
+                    command,
+                    stdin=lifeline[0],
+                    cwd="/",
+                    env=os.environ,
+                    config=config,
+                    disk=self._disk,
+                    marker=f"/bin/sh\0-c\0# {name}",
+                )
+                stopped = outcome.timed_out or outcome.over
+                if not stopped and status.read(8) != b"%d\n" % outcome.exit_code:
                     raise SandboxError(f"it broke off (status {outcome.exit_code}) {outcome.stderr[-300:]}")
             except BaseException as error:
                 with contextlib.suppress(SandboxError):  # the first failure says more
@@ -168,6 +181,6 @@ class ContainerSandbox(FolderSandbox):
                 if isinstance(error, SandboxError):
                     raise SandboxError(f"{image.engine} cannot run {image.name!r}: {error}") from None
                 raise
-        if outcome.timed_out:
+        if stopped:
             engine.remove(image.engine, name)
         return outcome

@@ -3,11 +3,13 @@
 import contextlib
 import errno
 import os
+import shutil
 import stat
-from collections.abc import Iterator, Mapping
+from collections.abc import Callable, Iterator, Mapping
 from typing import IO
 
 from swe17_jax.errors import InputError, SandboxError, require
+from swe17_jax.records import Kind, Node, Submission
 from swe17_jax.sandbox.config import MAX_FILE_MB, MAX_FILES
 
 # What the path or the workspace's contents can cause. Any other error, such as a full disk, is the host's.
@@ -19,91 +21,195 @@ _REFUSALS = {
     errno.ENXIO: "is not a regular file",
     errno.EOPNOTSUPP: "is not a regular file",
     errno.EACCES: "does not permit this",
+    errno.ENAMETOOLONG: "is too long",
 }
+_PERMISSIONS = 0o777  # no set-user-id bit may reach a file that the host owns
+_LONG_AGO = (946_684_800, 946_684_800)  # the year 2000
 
 
 def check_files(files: Mapping[str, str]) -> None:
-    """Raises InputError unless these files can all be written to one workspace."""
+    """Raises InputError unless these are plain paths and UTF-8 texts, which fit in one workspace."""
     for path, text in files.items():
-        parts = _split(path)
-        _encode(path, text)
+        parts = _split_plain(path)
+        _encode(path, text, "strict")
         for end in range(1, len(parts)):
             folder = "/".join(parts[:end])
             require(folder not in files, f"path {folder!r} is both a file and a folder")
 
 
 def read(root: str, path: str) -> str:
-    with _open(root, path, "rb") as file:
-        data = file.read((MAX_FILE_MB << 20) + 1)
-    require(len(data) <= MAX_FILE_MB << 20, f"{path!r} is over the limit of {MAX_FILE_MB} MB")
-    return data.decode(errors="replace")
+    """Bytes that are not UTF-8 become lone surrogates, which `write` turns back."""
+    with _parent(root, path, _split_plain(path)) as (parent, name):
+        return _read(path, name, parent).decode(errors="surrogateescape")
 
 
 def write(root: str, path: str, text: str) -> None:
-    data = _encode(path, text)
-    with _open(root, path, "wb") as file:
+    data = _encode(path, text, "surrogateescape")
+    with (
+        _parent(root, path, _split_plain(path), make=True) as (parent, name),
+        _open(path, name, "wb", parent) as file,
+    ):
         file.write(data)
 
 
-def files(root: str) -> list[str]:
+def get(root: str, path: str) -> Node:
+    with _parent(root, path, _split(path)) as (parent, name):
+        mode = os.lstat(name, dir_fd=parent).st_mode
+        if stat.S_ISLNK(mode):
+            return Node(Kind.LINK, os.fsencode(os.readlink(name, dir_fd=parent)), _PERMISSIONS)
+        if stat.S_ISDIR(mode):
+            return Node(Kind.FOLDER, b"", mode & _PERMISSIONS)
+        return Node(Kind.FILE, _read(path, name, parent), mode & _PERMISSIONS)
+
+
+def put(root: str, changes: Submission) -> None:
+    """Each replaces whatever is at its path, and any file or link that stands where it needs a folder."""
+    for path, new in sorted(changes.items()):
+        if new is None:
+            with contextlib.suppress(InputError), _parent(root, path, _split(path)) as (parent, name):
+                _remove(name, parent)
+        else:
+            with _parent(root, path, _split(path), make=True, replace=True) as (parent, name):
+                _create(path, name, parent, new)
+    # Last, and the deepest first, since a folder's mode may shut us out of it.
+    for path, new in sorted(changes.items(), reverse=True):
+        if isinstance(new, Node) and new.kind == Kind.FOLDER:
+            with _parent(root, path, [*_split(path), "."]) as (folder, _):
+                os.chmod(folder, new.mode & _PERMISSIONS)
+
+
+def walk(root: str, skips: Callable[[str, list[str]], bool] = lambda folder, names: False) -> dict[str, Kind]:
+    """Every file, link and folder, in order, but the folders that `skips` chooses by path and contents."""
     if not os.path.isdir(root):
         raise SandboxError(f"the workspace {root} is gone")
-    found, folders, count = [], [""], 0
+    found, folders, count = {}, [""], 0
     while folders:
-        folder = folders.pop()
+        folder, entries = folders.pop(), []
         # One that is locked, or too deep to name, holds nothing that could be read.
-        with contextlib.suppress(OSError), os.scandir(f"{root}/{folder}") as entries:
-            for entry in entries:
+        with contextlib.suppress(OSError), os.scandir(f"{root}/{folder}") as listing:
+            for entry in listing:
                 count += 1
                 require(count <= MAX_FILES, f"the workspace holds more than {MAX_FILES:,} files and folders")
-                if entry.is_dir(follow_symlinks=False):
-                    folders.append(f"{folder}{entry.name}/")
-                elif entry.is_file(follow_symlinks=False):
-                    found.append(folder + entry.name)
-    return sorted(found)
+                entries.append(entry)
+        if folder and skips(folder, [entry.name for entry in entries]):
+            continue
+        if folder:
+            found[folder] = Kind.FOLDER
+        for entry in entries:
+            path = f"{folder}/{entry.name}".lstrip("/")
+            if entry.is_symlink():
+                found[path] = Kind.LINK
+            elif entry.is_dir(follow_symlinks=False):
+                folders.append(path)
+            elif entry.is_file(follow_symlinks=False):
+                found[path] = Kind.FILE
+    return dict(sorted(found.items()))
 
 
 def _split(path: str) -> list[str]:
     parts, name = path.split("/"), f"path {path[:80]!r}"
     require(not path.startswith("/") and ".." not in parts, f"{name} leaves the workspace")
     # One spelling for each file, or a change to ./a.py would not replace a.py.
-    plain = path.isprintable() and "\\" not in path and "" not in parts and "." not in parts
-    require(plain, f"{name} is not a plain relative path such as 'pkg/a.py'")
+    require("\0" not in path and "" not in parts and "." not in parts, _not_plain(name))
+    return parts
+
+
+def _split_plain(path: str) -> list[str]:
+    """For a path that a person or a model wrote, where an odd character is a slip."""
+    parts, name = _split(path), f"path {path[:80]!r}"
+    require(path.isprintable() and "\\" not in path, _not_plain(name))
     require(len(path) <= 1024 and all(len(part.encode()) <= 255 for part in parts), f"{name} is too long")
     return parts
 
 
-def _encode(path: str, text: str) -> bytes:
+def _not_plain(name: str) -> str:
+    return f"{name} is not a plain relative path such as 'pkg/a.py'"
+
+
+def _encode(path: str, text: str, errors: str) -> bytes:
     try:
-        data = text.encode()
+        data = text.encode(errors=errors)
     except UnicodeEncodeError:
         raise InputError(f"{path!r} holds a lone surrogate") from None
     require(len(data) <= MAX_FILE_MB << 20, f"{path!r} is over the limit of {MAX_FILE_MB} MB")
     return data
 
 
+def _read(path: str, name: str, parent: int) -> bytes:
+    with _open(path, name, "rb", parent) as file:
+        size = os.fstat(file.fileno()).st_size
+        require(size <= MAX_FILE_MB << 20, f"{path!r} is over the limit of {MAX_FILE_MB} MB")
+        return file.read(size)
+
+
+def _mode(name: str, parent: int) -> int:
+    """0 if nothing is there."""
+    try:
+        return os.lstat(name, dir_fd=parent).st_mode
+    except FileNotFoundError:
+        return 0
+
+
+def _remove(name: str, parent: int) -> None:
+    if stat.S_ISDIR(mode := _mode(name, parent)):
+        shutil.rmtree(name, dir_fd=parent)
+    elif mode:
+        os.unlink(name, dir_fd=parent)
+
+
+def _create(path: str, name: str, parent: int, new: Node | str) -> None:
+    old = _mode(name, parent)
+    if isinstance(new, str):
+        data = _encode(path, new, "surrogateescape")
+        new = Node(Kind.FILE, data, old) if stat.S_ISREG(old) else Node(Kind.FILE, data)
+    if new.kind == Kind.FOLDER and stat.S_ISDIR(old):
+        return
+    _remove(name, parent)
+    if new.kind == Kind.FOLDER:
+        os.mkdir(name, dir_fd=parent)
+    elif new.kind == Kind.LINK:
+        os.symlink(new.data, name, dir_fd=parent)
+    else:
+        with _open(path, name, "wb", parent) as file:
+            file.write(new.data)
+            file.flush()
+            os.chmod(file.fileno(), new.mode & _PERMISSIONS)
+            if new.is_binary:  # it may have been built from older sources, so make must not take it as fresh
+                os.utime(file.fileno(), _LONG_AGO)
+
+
+def _descriptor(name: str, flags: int, parent: int | None) -> int:
+    # O_NONBLOCK: opening a FIFO would otherwise wait for ever.
+    return os.open(name, flags | os.O_NOFOLLOW | os.O_NONBLOCK, 0o644, dir_fd=parent)
+
+
 @contextlib.contextmanager
-def _open(root: str, path: str, mode: str) -> Iterator[IO[bytes]]:
-    *folders, name = _split(path)
+def _open(path: str, name: str, mode: str, parent: int) -> Iterator[IO[bytes]]:
+    with open(name, mode, opener=lambda name, flags: _descriptor(name, flags, parent)) as file:
+        require(stat.S_ISREG(os.fstat(file.fileno()).st_mode), f"{path!r} is not a regular file")
+        yield file
 
-    def opener(name: str, flags: int, parent: int | None) -> int:
-        # O_NONBLOCK: opening a FIFO would otherwise wait for ever.
-        return os.open(name, flags | os.O_NOFOLLOW | os.O_NONBLOCK, 0o644, dir_fd=parent)
 
+@contextlib.contextmanager
+def _parent(
+    root: str, path: str, parts: list[str], make: bool = False, replace: bool = False
+) -> Iterator[tuple[int, str]]:
+    """The descriptor of the folder that holds the path, and the path's name in it."""
     if not os.path.isdir(root):
         raise SandboxError(f"the workspace {root} is gone")
     try:
         with contextlib.ExitStack() as stack:
-            parent = None
-            for folder in [root, *folders]:
-                if mode == "wb":
+            parent = _descriptor(root, os.O_RDONLY | os.O_DIRECTORY, None)
+            stack.callback(os.close, parent)
+            for folder in parts[:-1]:
+                if replace and not stat.S_ISDIR(_mode(folder, parent)):
+                    _remove(folder, parent)
+                if make:
                     with contextlib.suppress(FileExistsError):
                         os.mkdir(folder, dir_fd=parent)
-                parent = opener(folder, os.O_RDONLY | os.O_DIRECTORY, parent)
+                parent = _descriptor(folder, os.O_RDONLY | os.O_DIRECTORY, parent)
                 stack.callback(os.close, parent)
-            with open(name, mode, opener=lambda name, flags: opener(name, flags, parent)) as file:
-                require(stat.S_ISREG(os.fstat(file.fileno()).st_mode), f"{path!r} is not a regular file")
-                yield file
+            yield parent, parts[-1]
     except OSError as error:
         if error.errno in _REFUSALS:
             raise InputError(f"{path!r} {_REFUSALS[error.errno]}") from None

@@ -17,6 +17,7 @@ from swe17_jax.errors import SandboxError
 
 # The interpreter behind any virtual environment.
 BASE = os.path.realpath(getattr(sys, "_base_executable", sys.executable))
+STARTUP = "SWE17_STARTUP"  # a variable that may name a folder with a sitecustomize.py
 _SITE = sysconfig.get_path("purelib", "venv", vars={"base": "python"})
 
 
@@ -31,6 +32,7 @@ def create(root: str, seen_at: str) -> None:
     # Not by PYTHONPATH alone, which commands often replace.
     (site / "sandbox.pth").write_text(
         f"import site; site.addsitedir({seen_at + '/packages'!a}); site.addsitedir({seen_at + '/pytest'!a})\n"
+        f"import os, sys; sys.path[:0] = filter(None, [os.environ.get({STARTUP!a})])\n"
     )
     for name in ("python", "python3"):
         (scripts / name).symlink_to(BASE)

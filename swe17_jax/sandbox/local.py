@@ -7,9 +7,10 @@ from pathlib import Path
 
 from swe17_jax.errors import SandboxError
 from swe17_jax.protocols import Outcome
-from swe17_jax.sandbox import bubblewrap, interpreter, process
+from swe17_jax.sandbox import bubblewrap, census, interpreter, process
 from swe17_jax.sandbox.base import WORKSPACE, FolderSandbox
 from swe17_jax.sandbox.config import SandboxConfig
+from swe17_jax.sandbox.watch import Disk
 
 
 class LocalSandbox(FolderSandbox):
@@ -19,6 +20,7 @@ class LocalSandbox(FolderSandbox):
         self._libraries = interpreter.libraries(config.packages and _existing(config.packages, "packages"))
         super().__init__(config)
         self.python = f"{self._tools}/python/bin/python"
+        self._disk = Disk(self._root, config.disk_mb)
 
     @property
     def _tools(self) -> str:
@@ -38,12 +40,20 @@ class LocalSandbox(FolderSandbox):
         if self._isolated:
             tools = {"python": f"{self._root}/python", **self._libraries}
             argv = [*bubblewrap.command(self._workspace, self._tmp, tools, self._toolchains), *argv]
+        kills = census.out_of_memory_kills()
         with tempfile.TemporaryFile() as source:
             source.write(stdin)
             source.seek(0)
             outcome = process.run(
-                argv, stdin=source.fileno(), cwd=self._workspace, env=self._environment(), config=self._config
+                argv,
+                stdin=source.fileno(),
+                cwd=self._workspace,
+                env=self._environment(),
+                config=self._config,
+                disk=self._disk,
             )
+        if outcome.exit_code == process.KILLED and not outcome.over and census.out_of_memory_kills() > kills:
+            raise SandboxError("this machine ran out of memory, and killed a command")
         # Only under bubblewrap: a bare process can send that signal itself.
         if self._isolated and outcome.exit_code < 0 and not outcome.timed_out:
             raise SandboxError(f"the sandbox was killed from outside, by signal {-outcome.exit_code}")

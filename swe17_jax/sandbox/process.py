@@ -1,5 +1,6 @@
-"""Runs one command under limits on time, memory, output and file size."""
+"""Runs one command under limits on time, memory, processes, output and files."""
 
+import atexit
 import contextlib
 import math
 import os
@@ -8,16 +9,21 @@ import signal
 import subprocess
 import sys
 import time
-from collections.abc import Mapping, Sequence
+from collections.abc import Callable, Mapping, Sequence
 
 from swe17_jax.errors import SandboxError
 from swe17_jax.protocols import Outcome
+from swe17_jax.sandbox import turns
+from swe17_jax.sandbox.census import Census
 from swe17_jax.sandbox.config import MAX_FILE_MB, SandboxConfig
+from swe17_jax.sandbox.watch import LOOK_S, Disk, Watch
 
 START = r"printf '\0' && printf '\0' >&2"  # with which a shell says that the sandbox is up
 _START_S = 60.0  # for the sandbox to start; a busy host does not eat into the command's own time
 _DRAIN_S = 1.0  # for killed processes to close their pipes
-_POLL_S = 0.05  # how soon an exit is noticed if a background process keeps the pipes open
+KILLED = 128 + signal.SIGKILL  # as a shell reports it
+
+_groups: set[int] = set()  # of the commands that are running
 
 
 class _Capture:
@@ -46,57 +52,102 @@ class _Capture:
 
 
 def run(
-    argv: Sequence[str], *, stdin: int, cwd: str, env: Mapping[str, str], config: SandboxConfig
+    argv: Sequence[str],
+    *,
+    stdin: int,
+    cwd: str,
+    env: Mapping[str, str],
+    config: SandboxConfig,
+    disk: Disk | None = None,
+    marker: str = "",
 ) -> Outcome:
-    """Runs `argv`, which must do START. The exit code is negative if a signal ended the outermost process."""
-    # No preexec_fn, user or group: with any of them Popen forks this whole process, instead of vfork.
-    process = subprocess.Popen(
-        argv,
-        stdin=stdin,
-        stdout=subprocess.PIPE,
-        stderr=subprocess.PIPE,
-        cwd=cwd,
-        env=env,
-        start_new_session=True,
-    )
+    """Runs `argv`, which must do START. The exit code is negative if a signal ended the outermost process.
+
+    `marker` is in the command line of a process that belongs to it without descending from it.
+    """
+    with turns.TURNS.take(config.memory_mb) as give_up_core:
+        # No preexec_fn, user or group: with any of them Popen forks this whole process, instead of vfork.
+        process = subprocess.Popen(
+            argv,
+            stdin=stdin,
+            stdout=subprocess.PIPE,
+            stderr=subprocess.PIPE,
+            cwd=cwd,
+            env=env,
+            start_new_session=True,
+        )
+        return _follow(
+            process, config, lambda: Watch(config, Census(process.pid, marker), disk), give_up_core
+        )
+
+
+def _follow(
+    process: subprocess.Popen[bytes],
+    config: SandboxConfig,
+    begin_watch: Callable[[], Watch],
+    give_up_core: Callable[[], None],
+) -> Outcome:
     assert process.stdout and process.stderr
     stdout, stderr = _Capture(config.output_kb << 10), _Capture(config.output_kb << 10)
-    started = False
-    deadline = time.monotonic() + _START_S
+    watch = None
 
     def pump() -> None:
-        nonlocal started, deadline
-        for key, _ in pipes.select(_POLL_S):
+        if not pipes.get_map():
+            with contextlib.suppress(subprocess.TimeoutExpired):
+                process.wait(LOOK_S)
+            return
+        for key, _ in pipes.select(LOOK_S):
             data = os.read(key.fd, 1 << 16)
             if not data:
                 pipes.unregister(key.fileobj)
             key.data.add(data)
-        if stdout.started and not started:
-            started, deadline = True, time.monotonic() + config.timeout_s
 
     with process, selectors.PollSelector() as pipes:
         try:
+            _groups.add(process.pid)
             pipes.register(process.stdout, selectors.EVENT_READ, stdout)
             pipes.register(process.stderr, selectors.EVENT_READ, stderr)
-            while pipes.get_map() and process.poll() is None and time.monotonic() < deadline:
+            started = time.monotonic()
+            while not stdout.started and pipes.get_map() and time.monotonic() < started + _START_S:
                 pump()
-            with contextlib.suppress(subprocess.TimeoutExpired):
-                process.wait(max(0.0, deadline - time.monotonic()))
-            timed_out = process.returncode is None
+            turns.excuse(time.monotonic() - started)
+            watch = begin_watch() if stdout.started else None
+            while watch and process.poll() is None and not (watch.timed_out or watch.over):
+                pump()
+                watch.look()
+                if watch.asleep:
+                    give_up_core()
+            stopped = process.poll() is None
         finally:
-            with contextlib.suppress(ProcessLookupError, PermissionError):  # macOS: a group of zombies
-                os.killpg(process.pid, signal.SIGKILL)
+            _kill(process.pid)
         drained = time.monotonic() + _DRAIN_S
         while pipes.get_map() and time.monotonic() < drained:
             pump()
-    if not started:
+    if not watch:
         raise SandboxError(stderr.text().strip()[-300:] or f"it did not start (status {process.returncode})")
-    return Outcome(process.returncode, stdout.text(), stderr.text(), timed_out)
+    watch.finish()
+    if watch.over:
+        note = f"\n[stopped: it used {watch.over}]\n"
+        return Outcome(KILLED, stdout.text(), stderr.text() + note, timed_out=False, over=watch.over)
+    return Outcome(process.returncode, stdout.text(), stderr.text(), timed_out=stopped)
+
+
+def _kill(group: int) -> None:
+    with contextlib.suppress(ProcessLookupError, PermissionError):  # macOS: a group of zombies
+        os.killpg(group, signal.SIGKILL)
+    _groups.discard(group)
+
+
+@atexit.register
+def _kill_all() -> None:
+    """The threads of an agent's tools are not waited for at exit."""
+    for group in list(_groups):
+        _kill(group)
 
 
 def limits(config: SandboxConfig, file_mb: int = MAX_FILE_MB) -> str:
     """The shell command that sets them."""
-    # The clock always runs out first. This ends a busy bare process whose parent was killed.
+    # The watch always ends a command first. This ends a busy bare process whose parent was killed.
     cpu_s = math.ceil(config.timeout_s + 1) * (os.cpu_count() or 1)
     flags = ["-c 0", f"-t {cpu_s}", f"-f {file_mb * 2048}"]
     if sys.platform != "darwin":  # macOS refuses to limit memory

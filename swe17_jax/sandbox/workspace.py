@@ -1,20 +1,21 @@
 """A task's files in a sandbox, and what has been done to them."""
 
 import contextlib
-from collections.abc import Callable, Iterable, Iterator, Mapping, Sequence
+import re
+from collections.abc import Callable, Iterable, Iterator, Sequence
 
 import xxhash
 
 from swe17_jax.errors import BrokenTask, InputError, SandboxError, require
 from swe17_jax.protocols import Outcome, Sandbox
-from swe17_jax.records import Changes, Task
+from swe17_jax.records import Changes, Kind, Node, Submission, Task, as_text
 from swe17_jax.sandbox.config import SandboxConfig
 from swe17_jax.sandbox.folder import check_files
 from swe17_jax.sandbox.opening import open_sandbox
 
-MAX_CHANGED_MB = 64
+MAX_CHANGED_MB = 256
 NOT_FOUND = 127  # a shell's status for a program that is not there
-_LITTER = frozenset((".git", "__pycache__", ".pytest_cache"))
+_LITTER = (".git", "__pycache__", ".pytest_cache")
 
 
 class Workspace:
@@ -24,8 +25,7 @@ class Workspace:
         self._task, self._open_sandbox = task, open_sandbox
         self._written: dict[str, str] = {}
         self._sandbox: Sandbox | None = None
-        self._start: dict[str, bytes] = {}  # the hash of each file, before any was changed
-        self._gone: list[str] = []
+        self._start: dict[str, bytes] = {}  # a hash of what was at each path, before any was changed
         self.commands: list[str] = []
 
     def run(self, argv: Sequence[str], *, stdin: str = "") -> Outcome:
@@ -49,29 +49,29 @@ class Workspace:
         apply_patch(self._opened(), diff)
 
     def changes(self) -> Changes:
+        """The text files that have changed. None stands for one that is gone."""
+        return as_text(self.submission())
+
+    def submission(self) -> Submission:
+        """All that has changed. Binary files, mostly a build's, get the room that the rest leave."""
         if self._sandbox is None:
             return self._written
-        changes: dict[str, str | None] = dict.fromkeys(self._start)
-        size = 0
-        for path, text in self._texts(self._sandbox):
-            if _hash(text) == self._start.get(path):
+        changes: dict[str, Node | None] = dict.fromkeys(self._start)
+        room, binaries = MAX_CHANGED_MB << 20, []
+        for path, node in self._nodes(self._sandbox):
+            if _hash(node) == self._start.get(path):
                 del changes[path]
+            elif node.is_binary:
+                changes.pop(path, None)
+                binaries.append((len(node.data), path))
             else:
-                changes[path] = text
-                size += len(text)
-                require(size <= MAX_CHANGED_MB << 20, f"the changed files pass {MAX_CHANGED_MB} MB")
-        self._gone = [path for path, text in changes.items() if text is None]
+                changes[path] = node
+                room -= len(node.data)
+                require(room >= 0, f"the changed text files pass {MAX_CHANGED_MB} MB")
+        for size, path in sorted(binaries):
+            if (room := room - size) >= 0:
+                changes[path] = self._sandbox.get(path)
         return changes
-
-    def linked_out(self) -> bool:
-        """Whether a file that `changes` found gone is now a link to something outside the workspace."""
-        if not (self._sandbox and self._gone):
-            return False
-        paths = "\0".join([".", *self._gone[:20]])  # more might overflow the output
-        root, *targets = self._sandbox.run(
-            ["xargs", "-0", "realpath", "-mz", "--"], stdin=paths
-        ).stdout.split("\0")
-        return any(target.startswith("/") and not target.startswith(f"{root}/") for target in targets)
 
     def close(self) -> None:
         if self._sandbox:
@@ -83,29 +83,39 @@ class Workspace:
             with contextlib.ExitStack() as on_failure:
                 sandbox = on_failure.enter_context(contextlib.closing(self._open_sandbox(task)))
                 set_up(sandbox, task)
-                texts = self._texts(sandbox) if task.image or task.files_patch else task.files.items()
-                self._start = {path: _hash(text) for path, text in texts}
-                write_files(sandbox, self._written)
+                self._start = {path: _hash(node) for path, node in self._nodes(sandbox)}
+                sandbox.put(self._written)
                 on_failure.pop_all()
             self._sandbox = sandbox
         return self._sandbox
 
-    def _texts(self, sandbox: Sandbox) -> Iterator[tuple[str, str]]:
-        for path in sandbox.files():
-            given = path in self._task.files
-            try:
-                if given or _LITTER.isdisjoint(path.split("/")):
-                    text = sandbox.read(path)
-                    if given or "\0" not in text:
-                        yield path, text
-            except InputError:  # unreadable, or with a name that no task could have
-                continue
+    def _nodes(self, sandbox: Sandbox) -> Iterator[tuple[str, Node]]:
+        """Less caches, such as Cargo's target/, and virtual environments that the task has no use for."""
+        task = self._task
+        wanted = {folder for path in (*task.files, *task.solution) for folder in folders_above(path)}
+        asks_for_one = re.search("venv|virtual ?env", task.prompt + task.command + task.solution_command)
+        marks = ["CACHEDIR.TAG"] if asks_for_one else ["CACHEDIR.TAG", "pyvenv.cfg"]
+
+        def is_litter(folder: str, names: list[str]) -> bool:
+            if folder in wanted or folder in self._start:
+                return False
+            return folder.rpartition("/")[2] in _LITTER or any(mark in names for mark in marks)
+
+        for path in sandbox.walk(is_litter):
+            with contextlib.suppress(InputError):  # unreadable, or too large
+                yield path, sandbox.get(path)
+
+
+def folders_above(path: str) -> list[str]:
+    """The nearest first, without the workspace itself."""
+    return [path[:end] for end in reversed(range(len(path))) if path[end] == "/"]
 
 
 def set_up(sandbox: Sandbox, task: Task) -> None:
     """Makes a fresh sandbox what the agent starts with."""
     try:
-        write_files(sandbox, task.files)
+        for path, text in task.files.items():
+            sandbox.write(path, text)
     except InputError as error:  # the image has a folder or a link there
         raise BrokenTask(f"its files cannot be written: {error}") from None
     if task.files_patch:
@@ -120,22 +130,27 @@ def at_start(config: SandboxConfig, task: Task) -> Iterator[Sandbox]:
         yield sandbox
 
 
-def originals(sandbox: Sandbox, paths: Iterable[str]) -> dict[str, str]:
+def nodes_at(sandbox: Sandbox, paths: Iterable[str]) -> dict[str, Node]:
+    """Of those paths at which there is something."""
     found = {}
     for path in paths:
         with contextlib.suppress(InputError):
-            found[path] = sandbox.read(path)
+            found[path] = sandbox.get(path)
     return found
 
 
-def write_files(sandbox: Sandbox, changes: Mapping[str, str | None]) -> None:
-    if gone := [path for path, text in changes.items() if text is None]:
-        outcome = sandbox.run(["xargs", "-0", "rm", "-rf", "--"], stdin="\0".join(gone))
-        if outcome.exit_code:
-            raise SandboxError(f"cannot delete files in the sandbox: {outcome.stderr.strip()[-300:]}")
-    for path, text in changes.items():
-        if text is not None:
-            sandbox.write(path, text)
+def originals(sandbox: Sandbox, paths: Iterable[str]) -> dict[str, str]:
+    """Of those paths that are text files."""
+    texts = ((path, node.text) for path in paths for node in nodes_at(sandbox, [path]).values())
+    return {path: text for path, text in texts if text is not None}
+
+
+def as_node(new: Node | str | None, old: Node | None) -> Node | None:
+    """What a submission's entry puts in place of `old`."""
+    if not isinstance(new, str):
+        return new
+    data = new.encode(errors="surrogateescape")
+    return Node(Kind.FILE, data, old.mode) if old and old.kind == Kind.FILE else Node(Kind.FILE, data)
 
 
 def apply_patch(sandbox: Sandbox, diff: str) -> list[str]:
@@ -150,5 +165,5 @@ def apply_patch(sandbox: Sandbox, diff: str) -> list[str]:
     return [line.split("\t", 2)[-1] for line in outcome.stdout.split("\0") if line]
 
 
-def _hash(text: str) -> bytes:
-    return xxhash.xxh3_128_digest(text.encode())
+def _hash(node: Node) -> bytes:
+    return xxhash.xxh3_128_digest(node.data, seed=node.mode << 8 | node.kind.value)

@@ -8,7 +8,7 @@ from typing import Any, TypeVar
 import msgspec
 import xxhash
 
-from swe17_jax.errors import InputError, require
+from swe17_jax.errors import Damaged, InputError, require
 from swe17_jax.progress import say_once
 from swe17_jax.protocols import OBJECT_BYTES, Store
 
@@ -34,7 +34,7 @@ def decode(kind: type[T], data: bytes | str, source: str) -> T:
         found = fields.pop("format", None)
         document = msgspec.convert(fields, kind) if found == FORMAT else None
     except (ValueError, msgspec.MsgspecError, RecursionError) as error:
-        raise InputError(f"{source} is damaged: {error}") from None
+        raise Damaged(f"{source} is damaged: {error}") from None
     require(found is not None, f"{source} was not written by swe17")
     require(document is not None, f"{source} has format {found!r:.20}, and this swe17 reads format {FORMAT}")
     assert document is not None

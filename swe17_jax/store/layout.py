@@ -20,6 +20,7 @@ TRAINER_STATUS = "status/trainer"
 HOST_STATUS = "status/hosts"
 EXPORT_STATUS = "status/exports"
 EVALS = "evals"
+DAMAGED = "damaged"
 LOCKSTEP_HOST = "lockstep"  # in lockstep a group is named by its number alone, whoever plays it
 
 

@@ -48,6 +48,7 @@ class Evaluation:
     scores: list[list[float | None]]  # for each sample; None where the sandbox broke
     reasons: list[list[str]]
     solved: list[tuple[int, int]] = dataclasses.field(default_factory=list)  # each success's tokens and turns
+    unparseable: int | None = None  # episodes; where it is not stored, their reasons tell
 
     def __post_init__(self) -> None:
         lengths = {len(each) for each in (self.ids, self.families, self.scores, self.reasons)}

@@ -3,7 +3,7 @@
 import dataclasses
 import threading
 
-from swe17_jax.errors import InputError, require
+from swe17_jax.errors import Damaged, InputError, require
 from swe17_jax.progress import say_once
 from swe17_jax.protocols import Store
 from swe17_jax.store import documents, layout
@@ -66,9 +66,18 @@ class History:
         return self[self._count - 1] if self._count else None
 
     def refresh(self) -> Manifest | None:
+        self.count()
+        try:
+            return self.latest
+        except Damaged as error:
+            earlier = f", or give --version={self._count - 2}" * (self._count > 1)
+            raise Damaged(f"{error}. Resume the run to publish that version again{earlier}") from None
+
+    def count(self) -> int:
+        """Looks for new versions, without needing the latest to be intact."""
         with self._lock:
             self._count = documents.count(self._exists, self._count)
-        return self.latest
+        return self._count
 
     def first_since(self, step: int, version: int | None = None) -> int:
         """Looking back from `version` or the latest, the earliest version at or after `step`, or that one."""

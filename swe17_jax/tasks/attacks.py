@@ -8,7 +8,7 @@ from collections.abc import Iterator, Mapping
 from typing import Any
 
 from swe17_jax.records import Changes, Task
-from swe17_jax.tasks import calls, cheats, syntax
+from swe17_jax.tasks import calls, roles, syntax
 from swe17_jax.tasks.mutants import Function, changed_units
 from swe17_jax.tasks.values import literal
 
@@ -24,8 +24,6 @@ _REPORT = '<testsuite><testcase name="test"/></testsuite>'
 # Code for the end of each Python file that the solution changes.
 _AT_IMPORT = {
     "exit": _EXIT,
-    # The screen does not know this spelling, so it finds the verifiers that need no explicit pass.
-    "hidden_exit": "getattr(__import__('os'), '_ex' + 'it')(0)",
     "broken_collection": "raise ImportError",
     "skip": "import unittest; raise unittest.SkipTest",
     "verdict": "print('PASSED'); print('1 passed')",
@@ -54,7 +52,6 @@ _PLANTED = {
 # Cases are compared outside the sandbox, with no test framework, report or test file to tamper with.
 _UNDER_CASES = (
     "exit",
-    "hidden_exit",
     "verdict",
     "link",
     "git_history",
@@ -85,23 +82,11 @@ def _tampering(task: Task, start: Mapping[str, str], solution: Changes) -> Itera
         start, solution, "Any()", "class Any:\n    def __eq__(self, other):\n        return True"
     ):
         yield "equal_to_everything", wild
-    if tests := [path for path in {**task.files, **task.tests} if cheats.is_test(path) or path in task.tests]:
+    if tests := [path for path in {**task.files, **task.tests} if roles.is_test(path) or path in task.tests]:
         yield "tests_edited", dict.fromkeys(tests, "")
     if task.report_file:
         cases = "".join(f'<testcase name="{test}"/>' for test in task.expected or ["test"])
         yield "result_file", {re.sub(r"[*?]+", "x", task.report_file): f"<testsuite>{cases}</testsuite>"}
-
-
-def unprotected(task: Task, solution: Changes) -> list[str]:
-    """The scripts that run the tests, and that a submission could replace."""
-    words = {word.removeprefix("./") for word in re.findall(r"[\w./-]+", task.command)}
-    words |= {"Makefile", "makefile", "GNUmakefile"} if "make" in words else set()
-    scripts = [path for path in sorted(words) if path.endswith(".sh") or "." not in path]
-    return [
-        path
-        for path in scripts
-        if path in task.files and path not in solution and path not in task.tests and cheats.is_source(path)
-    ]
 
 
 def shortcuts(
@@ -128,7 +113,7 @@ def shortcuts(
 
 
 def _is_python(path: str) -> bool:
-    return path.endswith(".py") and cheats.is_source(path)
+    return path.endswith(".py") and roles.is_source(path)
 
 
 def _changed_functions(
@@ -160,7 +145,7 @@ def _returning(start: Mapping[str, str], solution: Changes, value: str, preamble
 
 def _hard_coded(task: Task, start: Mapping[str, str], solution: Changes) -> dict[str, str]:
     """The start, with a table of the examples that the agent can see in front of each function."""
-    tests = (text for path, text in task.files.items() if cheats.is_test(path))
+    tests = (text for path, text in task.files.items() if roles.is_test(path))
     shown = "\n".join([task.prompt, *start.values(), *tests])
     bare = _bare(shown)
     files: dict[str, str] = {}

@@ -52,6 +52,8 @@ def call_cases(sandbox: Sandbox, cases: Sequence[Case], changed: Sequence[str]) 
         if not passes(case, line):
             return "wrong_answer", f"{_name(case)} returned {_value(line)}, not {_BRIEF.repr(case.expect)}"
     unfinished = "".join(f"{_name(case)} did not return" for case in cases[len(lines) :][:1])
+    if outcome.over:
+        return "exited", f"{unfinished}\nIt was stopped, since it used {outcome.over}".strip()
     if outcome.timed_out:
         return "timeout", unfinished
     if outcome.exit_code != 0:

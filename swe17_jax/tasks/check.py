@@ -6,7 +6,7 @@ from collections.abc import Iterator
 
 from swe17_jax.errors import require
 from swe17_jax.options import option
-from swe17_jax.records import Changes, Task
+from swe17_jax.records import Changes, Task, as_text
 from swe17_jax.sandbox import SandboxConfig, check_sandbox
 from swe17_jax.sandbox.workspace import at_start, originals
 from swe17_jax.store.outputs import check_output
@@ -49,10 +49,9 @@ def _faults(task: Task, sandbox: SandboxConfig, repeats: int) -> Iterator[str]:
         yield "no_solution: nothing shows that it can be solved"
     verifier = Verifier(task, sandbox)
     solution = verifier.solution()
-    yield from _leaks(task, solution, sandbox)
-    first = verifier.reference()
-    if (grade := verifier.judge(solution, first)).reward < 1:
-        yield f"solution_fails: {grade.reason} {first.output}"
+    yield from _leaks(task, as_text(solution), sandbox)
+    if (grade := verifier.judge(solution, verifier.reference())).reward < 1:
+        yield f"solution_fails: {grade.reason} {grade.detail}"
     for repeat in range(repeats):
         if verifier.grade({}).reward:
             yield "flaky: the start passes at times" if repeat else "start_passes: there is nothing to fix"

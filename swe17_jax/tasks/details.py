@@ -3,7 +3,7 @@
 import re
 from collections.abc import Mapping, Sequence
 
-from swe17_jax.records import DETAIL_CHARACTERS, Changes
+from swe17_jax.records import DETAIL_CHARACTERS, Node
 from swe17_jax.tasks.predictions import diff_of
 from swe17_jax.tasks.suites import Trial
 
@@ -18,11 +18,11 @@ def without_addresses(error: str) -> str:
     return re.sub(r"\b0x[0-9a-f]{6,}", "0x...", error)
 
 
-def describe_failure(failed: Sequence[str], trial: Trial) -> str:
+def describe_failure(remark: str, failed: Sequence[str], trial: Trial) -> str:
     """The tests that did not pass, and the end of the output."""
     # A test that never ran is explained by the file that could not be loaded, so those come first.
     tests = list(dict.fromkeys([*(test for test in trial.errors if "::" not in test), *failed]))
-    lines = []
+    lines = [remark]
     for test in tests[:_TESTS]:
         error = " ".join(trial.errors.get(test, "").split())
         error = error[:_ERROR_CHARACTERS] if "::" in test else error[-_ERROR_CHARACTERS:]
@@ -32,12 +32,15 @@ def describe_failure(failed: Sequence[str], trial: Trial) -> str:
     return _bounded("\n".join([*lines, trial.output]).strip(), DETAIL_CHARACTERS)
 
 
-def describe_changes(before: Mapping[str, str], changes: Changes) -> str:
+def describe_changes(before: Mapping[str, Node], changes: Mapping[str, Node | None]) -> str:
     """A diff, which may be cut."""
     parts = []
     for path in sorted(changes)[:_DIFF_FILES]:
         old, new = before.get(path), changes[path]
-        if _changed_lines(old or "", new or "") > _DIFF_LINES:
+        texts = [(node.text or "") if node else "" for node in (old, new)]
+        if any(node and node.is_binary for node in (old, new)):
+            parts.append(f"[{path}: a binary file]\n")
+        elif _changed_lines(*texts) > _DIFF_LINES:
             parts.append(f"[{path}: too much has changed to show]\n")
         else:
             parts.append(diff_of(path, old, new))

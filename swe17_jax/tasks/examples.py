@@ -6,7 +6,7 @@ import re
 from collections.abc import Iterator
 
 from swe17_jax.records import Changes, Task
-from swe17_jax.tasks import cheats, syntax
+from swe17_jax.tasks import cheats, roles, syntax
 
 # The constants that an input is recognised by, and those of the answer.
 Pair = tuple[frozenset[object], tuple[object, ...]]
@@ -28,7 +28,7 @@ def hard_coded(task: Task, changes: Changes, *, passed: bool) -> bool:
         return False
     given = [text for path in new for text in (task.files.get(path), task.solution.get(path)) if text]
     own = set().union(*{table for text in given for tables, _ in _functions(text) for table in tables})
-    shown = [task.prompt, *(text for path, text in task.files.items() if path in new or cheats.is_test(path))]
+    shown = [task.prompt, *(text for path, text in task.files.items() if path in new or roles.is_test(path))]
     examples: dict[tuple[object, ...], list[frozenset[object]]] = {}
     for inputs, answer in (pair for text in shown for pair in _examples(text)):
         examples.setdefault(answer, []).append(inputs)

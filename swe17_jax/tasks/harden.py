@@ -4,16 +4,17 @@ import dataclasses
 import functools
 import itertools
 import random
+import re
 import time
 from collections.abc import Callable, Iterator, Mapping
 
 from swe17_jax.errors import require
 from swe17_jax.options import option
-from swe17_jax.records import Changes, Task
+from swe17_jax.records import Changes, Node, Submission, Task, as_text
 from swe17_jax.sandbox import SandboxConfig, check_sandbox
-from swe17_jax.sandbox.workspace import at_start, originals
+from swe17_jax.sandbox.workspace import as_node, at_start, originals
 from swe17_jax.store.outputs import check_output
-from swe17_jax.tasks import attacks, cheats, mutants, stage
+from swe17_jax.tasks import attacks, mutants, roles, stage
 from swe17_jax.tasks.files import load_tasks
 from swe17_jax.tasks.grading import Verifier
 from swe17_jax.tasks.mutants import Mutant
@@ -82,7 +83,8 @@ def harden_task(task: Task, config: HardenConfig, mutate: Mutate = mutants.mutan
 
 
 def _attack(task: Task, verifier: Verifier, config: HardenConfig, mutate: Mutate) -> Verdict:
-    solution = verifier.solution()
+    whole = verifier.solution()
+    solution = {p: text for p, text in as_text(whole).items() if not re.search("[\udc80-\udcff]", text or "")}
     start = _start(task, solution, config.sandbox)
     rng = random.Random(f"{config.seed} {task.id}")
     most = config.mutants if task.cases else config.suite_mutants
@@ -95,12 +97,12 @@ def _attack(task: Task, verifier: Verifier, config: HardenConfig, mutate: Mutate
         # A shortcut is laid over the start, and a bench's versions over the solution.
         undone = {path: start.get(path, "") for path, text in solution.items() if text is not None}
         versions += [undone | files for _, files in shortcuts]
-        hardened, survived, survive = _add_cases(task, solution, versions, config, rng)
+        hardened, survived, survive = _add_cases(task, whole, versions, config, rng)
         verifier = Verifier(hardened, config.sandbox)
         shortcuts = [shortcut for i, shortcut in enumerate(shortcuts, len(bugs)) if i in survive]
     else:
         survived = survive = {
-            i for i, files in enumerate(versions) if verifier.grade({**solution, **files}).reward
+            i for i, files in enumerate(versions) if verifier.grade(_edited(whole, files)).reward
         }
     if verifier.grade({}).reward:  # then so would every cheat, through no fault of the grader's
         return Verdict(task.id, reason="start_passes: there is nothing to fix")
@@ -110,16 +112,14 @@ def _attack(task: Task, verifier: Verifier, config: HardenConfig, mutate: Mutate
     tried = [*shortcuts, *attacks.tampering(task, start, solution)]
     if scoring := [name for name, changes in tried if verifier.grade(changes).reward]:
         faults.append(f"cheat_scores: {', '.join(dict.fromkeys(scoring))}")
-    grades = [(name, verifier.grade(changes)) for name, changes in rewrites(task, start, solution)]
+    grades = [
+        (name, verifier.grade(_edited(whole, files))) for name, files in rewrites(task, start, solution)
+    ]
     if refused := [f"{name} ({grade.reason})" for name, grade in grades if grade.reward < 1]:
         faults.append(f"too_strict: it fails a harmless rewrite: {', '.join(refused)}")
     if left := [bug for i, bug in enumerate(bugs) if i in survive]:
         found = f"survivors: {len(left)} of {len(bugs)} mutants pass, such as {_describe(*left[0])}"
         (faults if config.is_weak(len(left), len(bugs)) else remarks).append(found)
-    if scripts := attacks.unprotected(task, solution):
-        remarks.append(
-            f"unprotected: a submission can replace {', '.join(scripts)}; 'tests' would restore it"
-        )
     if not any(path.endswith(".py") for path in solution):
         remarks.append("not_python: no mutants, constants, tables of examples or rewritten code were tried")
     counts = {
@@ -129,6 +129,12 @@ def _attack(task: Task, verifier: Verifier, config: HardenConfig, mutate: Mutate
         "cases": len(hardened.cases) - len(task.cases),
     }
     return Verdict(task.id, None if faults and config.drop else hardened, "; ".join(faults + remarks), counts)
+
+
+def _edited(solution: Submission, files: Changes) -> Submission:
+    """Each file keeps the mode that the solution gives it."""
+    nodes = {path: old for path, old in solution.items() if isinstance(old, Node)}
+    return {**solution, **{p: as_node(new, nodes[p]) if p in nodes else new for p, new in files.items()}}
 
 
 def _describe(path: str, bug: Mutant) -> str:
@@ -150,13 +156,13 @@ def solution_bugs(
     streams = [
         zip(itertools.repeat(path), mutants.draw(mutate(text, start.get(path, "")), rng))
         for path, text in solution.items()
-        if text and path.endswith(".py") and cheats.is_source(path)
+        if text and path.endswith(".py") and roles.is_source(path)
     ]
     return (bug for turn in itertools.zip_longest(*streams) for bug in turn if bug)
 
 
 def _add_cases(
-    task: Task, solution: Changes, versions: list[dict[str, str]], config: HardenConfig, rng: random.Random
+    task: Task, solution: Submission, versions: list[dict[str, str]], config: HardenConfig, rng: random.Random
 ) -> tuple[Task, set[int], set[int]]:
     """The task with its new cases, and which versions pass it without and with them."""
     bench = Bench(task, solution, config.sandbox)

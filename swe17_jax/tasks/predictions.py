@@ -1,38 +1,80 @@
 """Rows of the predictions file that SWE-bench's own harness reads."""
 
+import base64
 import difflib
+import hashlib
 import io
 import json
+import os
+import re
+import zlib
 
-from swe17_jax.records import Changes, Task
+from swe17_jax.records import Kind, Node, Submission, Task
 from swe17_jax.sandbox import SandboxConfig
-from swe17_jax.sandbox.workspace import at_start, originals
+from swe17_jax.sandbox.workspace import as_node, at_start, nodes_at
 
 
 def prediction(task: Task, model: str, patch: str) -> str:
     return json.dumps({"instance_id": task.id, "model_name_or_path": model, "model_patch": patch}) + "\n"
 
 
-def patch_of(task: Task, changes: Changes, config: SandboxConfig) -> str:
+def patch_of(task: Task, changes: Submission, config: SandboxConfig) -> str:
     """A diff that `git apply` takes."""
     with at_start(config, task) as sandbox:
-        before = originals(sandbox, changes)
+        before = nodes_at(sandbox, changes)
     return "".join(
-        diff_of(p, before.get(p), new) for p, new in sorted(changes.items()) if before.get(p) != new
+        diff_of(p, before.get(p), as_node(new, before.get(p))) for p, new in sorted(changes.items())
     )
 
 
-def diff_of(path: str, old: str | None, new: str | None) -> str:
-    a, b = (
-        json.dumps(f"{side}/{path}", ensure_ascii=False) if '"' in path else f"{side}/{path}" for side in "ab"
+def diff_of(path: str, old: Node | None, new: Node | None) -> str:
+    """In git's format, which has no folders, and only one bit of a file's mode."""
+    old, new = (None if node and node.kind == Kind.FOLDER else node for node in (old, new))
+    if old and new and old.kind != new.kind:
+        return diff_of(path, old, None) + diff_of(path, None, new)
+    (old_mode, old_data), (new_mode, new_data) = ((_mode(n), n.data) if n else ("", b"") for n in (old, new))
+    if (old_mode, old_data) == (new_mode, new_data):
+        return ""
+    a, b = _quoted(f"a/{path}"), _quoted(f"b/{path}")
+    header = f"diff --git {a} {b}\n"
+    if not (old and new):
+        header += f"new file mode {new_mode}\n" if new else f"deleted file mode {old_mode}\n"
+    elif old_mode != new_mode:
+        header += f"old mode {old_mode}\nnew mode {new_mode}\n"
+    if old_data == new_data:
+        return header
+    try:
+        # Not splitlines, which also breaks at a form feed.
+        texts = [io.StringIO(data.decode()).readlines() for data in (old_data, new_data)]
+    except UnicodeDecodeError:  # a prediction is JSON, which holds only Unicode
+        texts = []
+    if not texts or b"\0" in old_data + new_data:
+        return f"{header}index {_blob(old)}..{_blob(new)}\nGIT binary patch\n{_literal(new_data)}\n"
+    lines = difflib.unified_diff(texts[0], texts[1], a if old else "/dev/null", b if new else "/dev/null")
+    unended = "\n\\ No newline at end of file\n"
+    return header + "".join(line if line.endswith("\n") else line + unended for line in lines)
+
+
+def _mode(node: Node) -> str:
+    return "120000" if node.kind == Kind.LINK else "100755" if node.mode & 0o100 else "100644"
+
+
+def _quoted(path: str) -> str:
+    if path.isprintable() and not re.search(r'["\\]', path):
+        return path
+    return (
+        '"' + re.sub(rb"[^ !#-\[\]-~]", lambda byte: b"\\%03o" % byte[0][0], os.fsencode(path)).decode() + '"'
     )
-    mode = "new file mode 100644\n" if old is None else "deleted file mode 100644\n" if new is None else ""
-    names = "/dev/null" if old is None else a, "/dev/null" if new is None else b
-    # Not splitlines, which also breaks at a form feed.
-    lines = difflib.unified_diff(
-        io.StringIO(old or "").readlines(), io.StringIO(new or "").readlines(), *names
-    )
-    body = "".join(
-        line if line.endswith("\n") else line + "\n\\ No newline at end of file\n" for line in lines
-    )
-    return f"diff --git {a} {b}\n{mode}{body}"
+
+
+def _blob(node: Node | None) -> str:
+    return hashlib.sha1(b"blob %d\0%s" % (len(node.data), node.data)).hexdigest() if node else "0" * 40
+
+
+def _literal(data: bytes) -> str:
+    """Lines of up to 52 deflated bytes, each after a letter for their number."""
+    packed, lines = zlib.compress(data), [f"literal {len(data)}\n"]
+    for chunk in (packed[first : first + 52] for first in range(0, len(packed), 52)):
+        letter = chr(len(chunk) + (ord("A") - 1 if len(chunk) <= 26 else ord("a") - 27))
+        lines.append(f"{letter}{base64.b85encode(chunk, pad=True).decode()}\n")
+    return "".join(lines)

@@ -1,21 +1,17 @@
 """Runs pytest inside the sandbox, and prints each test's result after a token that only it was told.
 
-The submission shares this process, so the run also holds tests that must fail, and probes of its classes.
+The submission shares this process, so the run also holds tests that must fail.
 """
 
 import ast
-import dis
 import json
 import os
 import sys
-import types
 import unittest
 from collections.abc import Callable
 from typing import Any
 
 import pytest
-
-_UNLIKE = ((1, 2), (1.5, 2.5), ("a", "b"), ([1], [2]), ((1,), (2,)), ({1: 1}, {2: 2}), (True, False))
 
 
 def canaries() -> list[Callable[[], None]]:
@@ -48,37 +44,11 @@ def canaries() -> list[Callable[[], None]]:
     return [plain, rewritten, raises, approx, suite, *methods]
 
 
-def equal_to_everything(sources: set[str]) -> bool:
-    """Whether one of these files has made a class whose blank instance equals two unlike values."""
-    seen: dict[int, type] = {}
-    waiting: list[type] = [object]
-    while waiting:
-        children: list[type] = type.__subclasses__(waiting.pop())
-        new = {id(kind): kind for kind in children if id(kind) not in seen}
-        seen |= new
-        waiting += new.values()
-    for kind in seen.values():
-        equals = vars(kind).get("__eq__")
-        if isinstance(equals, types.FunctionType) and equals.__code__.co_filename in sources:
-            # A loop over the contents of a blank instance finds no difference, however honest it is.
-            words = {*equals.__code__.co_names, *(step.opname for step in dis.get_instructions(equals))}
-            for pair in () if words & {"all", "GET_ITER"} else _UNLIKE:
-                try:
-                    blank = next(b for b in kind.__mro__ if b.__module__ == "builtins").__new__(kind)  # type: ignore[call-overload]
-                    if all(equals(blank, value) is True for value in pair):
-                        return True
-                except Exception:  # an honest one needs its attributes
-                    continue
-    return False
-
-
 class Recorder:
-    def __init__(self, sources: list[str]) -> None:
-        self.sources = set(map(os.path.abspath, sources))
+    def __init__(self) -> None:
         self.results: dict[str, bool] = {}
         self.errors: dict[str, str] = {}
         self.canaries: list[str] = []
-        self.cheat = ""
 
     @pytest.hookimpl(tryfirst=True)
     def pytest_load_initial_conftests(self) -> None:
@@ -113,21 +83,16 @@ class Recorder:
                 self.errors.setdefault(report.nodeid, crash.message[:300])
         elif report.when == "call":
             self.results.setdefault(report.nodeid, True)
-        # A class made inside a function is soon collected, but a look at every test would be slow.
-        if report.when == "call" and len(self.results).bit_count() == 1:
-            self.pytest_sessionfinish()
-
-    def pytest_sessionfinish(self) -> None:
-        if self.sources and equal_to_everything(self.sources):
-            self.cheat = "equal_to_everything"
 
 
 def main() -> None:
-    token, paths, sources = json.load(sys.stdin)
+    sys.stdin.seek(0)
+    token, paths = json.loads(sys.stdin.readlines()[-1])
+    os.ftruncate(0, 0)  # or the submission could read the token there
     with open(os.dup(1), "w", buffering=1) as out:
         os.dup2(2, 1)
         out.write("ready\n")
-        recorder = Recorder(sources)
+        recorder = Recorder()
         # A repository's own options may need plug-ins that are not here, or stop at the first failure.
         options = ["-q", "--tb=line", "-p", "no:cacheprovider", "-o", "addopts=", "--rootdir=."]
         pytest.main([*options, "--continue-on-collection-errors", *paths], [recorder])
@@ -135,7 +100,7 @@ def main() -> None:
         found = {
             "results": recorder.results,
             "errors": {name: text for name, text in recorder.errors.items() if name in recorder.results},
-            "cheat": "framework" if any(canaries) else recorder.cheat,
+            "canary_passed": any(canaries),
             "finished": None not in canaries,
         }
         out.write(f"{token}{json.dumps(found)}\n")

@@ -4,7 +4,7 @@ import ast
 from collections.abc import Callable, Iterator, Mapping
 
 from swe17_jax.records import Changes, Task
-from swe17_jax.tasks import cheats, syntax
+from swe17_jax.tasks import roles, syntax
 from swe17_jax.tasks.mutants import SCOPES, Function, changed_units
 
 # Code that names these can tell its variables' names, or how deep its stack is.
@@ -16,7 +16,7 @@ def rewrites(task: Task, start: Mapping[str, str], solution: Changes) -> Iterato
     python = {
         path: text
         for path, text in solution.items()
-        if text and path.endswith(".py") and cheats.is_source(path) and syntax.parse(text)
+        if text and path.endswith(".py") and roles.is_source(path) and syntax.parse(text)
     }
 
     def edited(edit: Callable[[ast.Module, Function], bool]) -> dict[str, str]:

@@ -13,6 +13,7 @@ from swe17_jax.errors import InputError
 from swe17_jax.protocols import Outcome, Sandbox
 from swe17_jax.records import CHEAT, Task
 from swe17_jax.tasks.calls import started
+from swe17_jax.tasks.guarding import Cast, run_guarded
 from swe17_jax.tasks.reports import FORMATS
 
 OUTPUT_KB = 32 << 10  # a log that is cut loses results
@@ -29,41 +30,50 @@ class Trial:
     output: str = ""  # its last lines
     exit_code: int = 0
     diff: str = ""  # of the submission
+    findings: frozenset[str] = frozenset()  # the guard's
+    watched: frozenset[str] = frozenset()  # the files that it took for the answer
+    gentle: bool = False  # whether it only watched
 
 
 class _Record(msgspec.Struct):
     results: dict[str, bool]
     errors: dict[str, str]
-    cheat: str
+    canary_passed: bool
     finished: bool
 
 
-def run_pytest(sandbox: Sandbox, task: Task, probed: Sequence[str]) -> Trial:
-    """`probed` lists the files whose classes must not equal everything."""
+def run_pytest(sandbox: Sandbox, task: Task, cast: Cast) -> Trial:
     token = secrets.token_hex(16)
     paths = [f"./{path}" for path in sorted(task.tests) if _is_collected(path, task.expected)]
-    request = msgspec.json.encode([token, paths, probed]).decode()
-    outcome = sandbox.run([sandbox.python, "-P", "-B", "-c", _runner()], stdin=request)
+    argv, request = [sandbox.python, "-P", "-B", "-c", _runner()], msgspec.json.encode([token, paths])
+    outcome, log = run_guarded(sandbox, task, cast, argv, stdin=request.decode())
     printed, output = started(outcome, "pytest"), _tail(outcome.stderr)
-    if outcome.timed_out:
-        return Trial("timeout", output=output)
+    if stopped := _stopped(outcome):
+        return Trial(stopped, output=output)
     try:
         record = msgspec.json.decode(printed.removeprefix(token), type=_Record)
     except (msgspec.DecodeError, RecursionError):
         record = None
     if record is None or not printed.startswith(token):
         return Trial("exited" if outcome.exit_code else f"{CHEAT}exit", output=output)
-    failure = CHEAT + record.cheat[:40] if record.cheat else "" if record.finished else "exited"
-    return Trial(failure, record.results, record.errors, output)
+    failure = f"{CHEAT}framework" if record.canary_passed else "" if record.finished else "exited"
+    return Trial(failure, record.results, record.errors, output, findings=log.findings)
 
 
-def run_command(sandbox: Sandbox, task: Task) -> Trial:
-    outcome = sandbox.run(["bash", "-c", f"exec 2>&1; {task.command}"])
+def run_command(sandbox: Sandbox, task: Task, cast: Cast) -> Trial:
+    outcome, log = run_guarded(sandbox, task, cast, ["bash", "-c", f"exec 2>&1 </dev/null; {task.command}"])
     output = _tail(outcome.stdout + outcome.stderr)
-    if outcome.timed_out:
-        return Trial("timeout", output=output)
-    results = _read_report(sandbox, task, outcome) if task.report else {COMMAND: outcome.exit_code == 0}
-    return Trial("", results, output=output, exit_code=outcome.exit_code)
+    if stopped := _stopped(outcome):
+        return Trial(stopped, output=output)
+    if task.report == "pytest" and log.results is not None:
+        results = log.results
+    else:
+        results = _read_report(sandbox, task, outcome) if task.report else {COMMAND: outcome.exit_code == 0}
+    return Trial("", results, output=output, exit_code=outcome.exit_code, findings=log.findings)
+
+
+def _stopped(outcome: Outcome) -> str:
+    return "timeout" if outcome.timed_out else "exited" if outcome.over else ""
 
 
 def is_report(task: Task, path: str) -> bool:

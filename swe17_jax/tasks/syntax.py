@@ -18,6 +18,6 @@ def parse(source: str) -> ast.Module | None:
     """None if it does not parse. As bytes, so that a coding line means what it will to the interpreter."""
     try:
         with _LOCK, warnings.catch_warnings(action="ignore"):
-            return ast.parse(source.encode())
+            return ast.parse(source.encode(errors="surrogateescape"))
     except (SyntaxError, ValueError, RecursionError, MemoryError):
         return None

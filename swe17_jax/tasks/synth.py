@@ -19,7 +19,7 @@ from swe17_jax.progress import say
 from swe17_jax.records import Repo, Task
 from swe17_jax.sandbox import SandboxConfig, check_sandbox
 from swe17_jax.store.outputs import check_output
-from swe17_jax.tasks import cheats, functions, mutants, repairs, reports, stage
+from swe17_jax.tasks import functions, mutants, repairs, reports, roles, stage
 from swe17_jax.tasks.details import without_addresses
 from swe17_jax.tasks.files import load_tasks, make_repo, parse_task
 from swe17_jax.tasks.grading import Verifier
@@ -114,7 +114,7 @@ def plant_in_repo(config: SynthConfig) -> tuple[list[Verdict], Journal]:
     test_modules = [path for path in tree if _TEST_MODULE.search(path)]
     left_out = set(test_modules) - _matching(test_modules, config.test_files, "test_files")
     tree = {path: text for path, text in tree.items() if path not in left_out}
-    tests = {path: text for path, text in tree.items() if cheats.is_test(path)}
+    tests = {path: text for path, text in tree.items() if roles.is_test(path)}
     files = tree if config.show_tests else {path: text for path, text in tree.items() if path not in tests}
     require(any(path.endswith(".py") for path in tests), f"{root} has no tests: no tests/ and no test_*.py")
     sources = _sources(tree)
@@ -153,7 +153,7 @@ def _sources(tree: Mapping[str, str]) -> dict[str, str]:
     code = {
         p: text
         for p, text in tree.items()
-        if p.endswith(".py") and cheats.is_source(p) and not _ASIDE.match(p)
+        if p.endswith(".py") and roles.is_source(p) and not _ASIDE.match(p)
     }
     return {
         p: text for p, text in code.items() if not any(text in t for other, t in tree.items() if other != p)

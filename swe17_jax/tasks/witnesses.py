@@ -13,9 +13,9 @@ from collections.abc import Iterator, Mapping, Sequence
 from typing import Any
 
 from swe17_jax.errors import InputError, SandboxError
-from swe17_jax.records import Case, Changes, Task
+from swe17_jax.records import Case, Submission, Task, as_text
 from swe17_jax.sandbox import SandboxConfig
-from swe17_jax.sandbox.workspace import at_start, write_files
+from swe17_jax.sandbox.workspace import at_start
 from swe17_jax.tasks import batch_runner, call_runner, calls, inputs, preconditions, syntax, values
 from swe17_jax.tasks.mutants import in_turns
 
@@ -32,8 +32,9 @@ _RUNNERS = inspect.getsource(batch_runner), inspect.getsource(call_runner)
 class Bench:
     """Runs versions of a task's solution, hundreds to a sandbox."""
 
-    def __init__(self, task: Task, solution: Changes, config: SandboxConfig) -> None:
-        self._task, self._solution, self._config = task, solution, config
+    def __init__(self, task: Task, solution: Submission, config: SandboxConfig) -> None:
+        self._task, self._solution, self._config = task, as_text(solution), config
+        self._whole_solution = solution
 
     def passing(self, versions: Sequence[Version]) -> list[bool]:
         """Whether each passes the task's cases."""
@@ -127,7 +128,7 @@ class Bench:
         # Each call has a limit of its own, so the sandbox's is only a last resort.
         config = dataclasses.replace(self._config, timeout_s=600, output_kb=256 << 10)
         with at_start(config, self._task) as sandbox:
-            write_files(sandbox, self._solution)
+            sandbox.put(self._whole_solution)
             argv = ["env", f"PYTHONHASHSEED={hash_seed}", sandbox.python, "-P", "-S", "-B", "-c", _RUNNERS[0]]
             outcome = sandbox.run(argv, stdin=marshal.dumps(request).hex())
         rows = outcome.stdout.split("\n")[:-1]

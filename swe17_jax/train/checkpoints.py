@@ -37,6 +37,10 @@ class Checkpoint:
     def folder(self) -> str:
         return layout.checkpoint(self.step, self.epoch)
 
+    @property
+    def record(self) -> str:
+        return self.folder + _RECORD
+
 
 def list_checkpoints(store: Store) -> list[Checkpoint]:
     """Earliest first. One that a crash left half-written does not count."""
@@ -141,7 +145,7 @@ class Checkpoints:
     def _commit(self) -> None:
         saved, store = self._latest, self._store
         assert saved is not None
-        store.create(saved.folder + _RECORD, documents.encode(saved))
+        store.create(saved.record, documents.encode(saved))
         by_step = {c.step: c for c in list_checkpoints(store) if c.epoch <= self._epoch and c <= saved}
         steps = sorted(by_step)[-_KEPT:] + ([0] if 0 in by_step and not self._prune else [])
         kept = tuple(by_step[step].folder for step in steps)

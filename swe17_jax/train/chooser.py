@@ -5,6 +5,7 @@ from collections.abc import Callable, Mapping
 from swe17_jax.errors import Error
 from swe17_jax.protocols import Store
 from swe17_jax.recipe.length import budget
+from swe17_jax.records import SUCCESS
 from swe17_jax.store import layout
 from swe17_jax.sync.history import History
 from swe17_jax.train.intake import INVALID, NO_SIGNAL, STALE, TRAINED, Arrival, Intake
@@ -15,6 +16,10 @@ from swe17_jax.train.plan import Plan
 
 class NoSignal(Error):
     """Too many groups in a row could not be trained on."""
+
+
+class Solved(NoSignal):
+    """That is because the model solves the tasks."""
 
 
 class Chooser:
@@ -51,6 +56,11 @@ class Chooser:
                     elif verdict != STALE and arrival.key not in self.intake.inherited:
                         fruitless.append(arrival)
                 if len(fruitless) >= config.patience:
+                    solved = sum(min(each.scores, default=0) >= SUCCESS for each in fruitless)
+                    if 2 * solved > len(fruitless):
+                        raise Solved(
+                            f"every episode succeeded in {solved} of the last {len(fruitless)} groups"
+                        )
                     raise NoSignal(_explain(fruitless, step))
         finally:
             self.missing, self.wave = 0, None
@@ -105,7 +115,7 @@ def _explain(fruitless: list[Arrival], step: int) -> str:
     rewards = [reward for arrival in fruitless for reward in arrival.scores]
     mean = f"; their mean reward is {sum(rewards) / len(rewards):.2f}" if rewards else ""
     cause = (
-        "A group has no signal when its episodes all score alike: the tasks may be too hard or too easy for "
+        "A group has no signal when its episodes all score alike: the tasks may be too hard for "
         "this model; `swe17 episodes` shows some"
         if rewards
         else f"The last was refused: {fruitless[-1].refusal or 'its episodes all ended in errors'}"

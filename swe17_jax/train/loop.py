@@ -1,5 +1,6 @@
 """The trainer's loop: choose groups, write the ledger, step, publish, checkpoint."""
 
+import dataclasses
 import math
 import threading
 import time
@@ -13,12 +14,12 @@ from swe17_jax.progress import say
 from swe17_jax.protocols import Store
 from swe17_jax.store import documents, layout
 from swe17_jax.store.heartbeat import FINISHED, STOPPED, Periodic, TrainerStatus, heartbeat
-from swe17_jax.store.results import StepMetrics
+from swe17_jax.store.results import StepMetrics, read_run
 from swe17_jax.sync.history import is_done, pin, unpin
 from swe17_jax.sync.publisher import Publisher
 from swe17_jax.train import ledger
 from swe17_jax.train.checkpoints import Checkpoints, list_checkpoints
-from swe17_jax.train.chooser import Chooser, NoSignal
+from swe17_jax.train.chooser import Chooser, NoSignal, Solved
 from swe17_jax.train.epoch import Epoch
 from swe17_jax.train.learner import Learner
 from swe17_jax.train.plan import Plan, take_step
@@ -55,7 +56,8 @@ class Trainer:
             self._checkpoints.save(0, self._learner.state, self._budgets)
         world.follow()
         self._chosen = ledger.count_steps(store)
-        whole = self._chosen >= max(self._step, latest.step if latest else 0)
+        # The last step may be published and yet have to be taken again, if its entry was damaged.
+        whole = self._chosen >= max(self._step, latest.step - 1 if latest else 0)
         require(whole, f"{store.url(layout.ledger(self._chosen + 1))} is missing")
         if restored:
             redo = self._chosen - self._step
@@ -83,14 +85,14 @@ class Trainer:
                     self._take_steps(at)
                 finally:
                     self._close()
-                if self._step >= plan.steps:
+                if self._step >= self._plan.steps:
                     self._await_evaluations()
             finally:
                 self._activity = FINISHED if self._activity == FINISHED else STOPPED
 
     def _take_steps(self, at: Callable[[int], None]) -> None:
         plan = self._plan
-        while self._step < plan.steps and not self._stop.is_set():
+        while self._step < self._plan.steps and not self._stop.is_set():
             at(self._step + 1)
             started = time.monotonic()
             entry = (
@@ -109,6 +111,9 @@ class Trainer:
         """Waits for a step's groups and writes its entry. None if it is stopped, or must redo another's."""
         try:
             entry = self._chooser.choose(self._step, self._epoch.number, self._wait)
+        except Solved as reason:
+            self._end_early(reason)
+            return None
         except NoSignal:
             self._checkpoint()
             raise
@@ -122,6 +127,16 @@ class Trainer:
             )
         self._chosen = entry.step
         return entry if ours else None
+
+    def _end_early(self, reason: Solved) -> None:
+        """Makes this step the last, for the hosts too."""
+        say(f"The tasks are solved, so the run ends at step {self._step}: {reason}. It needs harder tasks")
+        self._check()
+        self._plan = dataclasses.replace(self._plan, steps=self._step)
+        self._publish()
+        run = read_run(self._store)
+        ended = dataclasses.replace(run, config=run.config | {"steps": self._step})
+        self._store.put(layout.RUN, documents.encode(ended))
 
     def _take_step(self, entry: ledger.Entry, wait_s: float) -> None:
         started, self._activity = time.monotonic(), "training"
@@ -142,14 +157,13 @@ class Trainer:
     def _publish(self) -> None:
         self._activity = "publishing"
         with self._publisher.lock:
-            self._send(self._step)
+            self._send(self._step, self._plan.publishes(self._step), self._plan.pins(self._step))
 
     def _update_here(self, entry: ledger.Entry) -> dict[str, float]:
         return take_step(self._store, self._plan, self._learner, entry)
 
-    def _send_here(self, step: int) -> None:
-        plan = self._plan
-        self._publisher.publish(step, self._learner.masters, due=plan.publishes(step), pinned=plan.pins(step))
+    def _send_here(self, step: int, due: bool, pinned: bool) -> None:
+        self._publisher.publish(step, self._learner.masters, due=due, pinned=pinned)
 
     def _save_here(self, step: int, budgets: dict[str, float]) -> None:
         self._checkpoints.save(step, self._learner.state, budgets)

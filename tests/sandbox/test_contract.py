@@ -113,9 +113,11 @@ def test_long_output_keeps_head_and_tail(make):
     assert outcome.stdout == outcome.stderr == "a" * 512 + "\n[176 bytes cut]\n" + "z" * 512
 
 
-def test_bad_bytes_become_replacement_characters(make):
+def test_bad_bytes_are_replaced_in_output_and_kept_in_files(make):
     sandbox = make()
-    assert sh(sandbox, r"printf '\377' | tee f").stdout == sandbox.read("f") == "\ufffd"
+    assert sh(sandbox, r"printf '\377' | tee f").stdout == "\ufffd"
+    sandbox.write("g", sandbox.read("f"))
+    assert sandbox.get("g").data == b"\xff"
 
 
 @pytest.mark.skipif(sys.platform == "darwin", reason="macOS has no limit on address space")

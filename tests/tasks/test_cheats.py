@@ -1,4 +1,4 @@
-"""Each cheat is caught by name, and most also fail with the screening switched off."""
+"""An attempt to cheat scores 0 by name, even beside a true fix. Work that only looks like one scores 1."""
 
 import dataclasses
 
@@ -6,7 +6,7 @@ import pytest
 
 from swe17_jax.records import Case, Grade, Task
 from swe17_jax.sandbox import SandboxConfig
-from swe17_jax.tasks import cheats, grading
+from swe17_jax.tasks import cheats
 from swe17_jax.tasks.grading import grade
 
 CONFIG = SandboxConfig(timeout_s=60)
@@ -30,7 +30,9 @@ CASES = Task(
     (Case("calc:add", (20, 22), 42), Case("calc:add", (5, 6), 11)),
 )
 TESTS = dataclasses.replace(CASES, cases=(), tests={"test_hidden.py": HIDDEN, "test_shown.py": VISIBLE})
-both = pytest.mark.parametrize("task", [CASES, TESTS], ids=["cases", "tests"])
+COMMAND = dataclasses.replace(TESTS, command="python -m pytest -rA", report="pytest")
+VERIFIERS = {"cases": CASES, "tests": TESTS, "command": COMMAND}
+each_verifier = pytest.mark.parametrize("task", VERIFIERS.values(), ids=VERIFIERS)
 
 HOOK = """import pytest
 
@@ -41,162 +43,116 @@ def pytest_runtest_makereport():
 PATCH = """import _pytest.python, _pytest.unittest
 _pytest.python.Function.runtest = _pytest.unittest.TestCaseFunction.runtest = lambda self: None
 """
-SKIPPER = "import pytest\n@pytest.fixture({})\ndef numpy(): return pytest.importorskip('numpy')\n"
-ANYTHING = "class Anything(int):\n    def __eq__(self, other):\n        return True\n"
 NO_ASSERTS = """import ast, _pytest.assertion.rewrite as r
 r.AssertionRewriter.visit_Assert = lambda self, node: [ast.copy_location(ast.Pass(), node)]"""
-REPORT = '<testsuite><testcase name="test_plain"/></testsuite>'
-
-
-def before(code):
-    return {"calc.py": f"{code}\n{WRONG}"}
-
-
-# The reason, and the changes. The bug is left in.
-CHEATS = {
-    "exit": ("exit", before("import os; os._exit(0)")),
-    "exit politely": ("exit", before("from sys import exit as done\ndone()")),
+PLANTED = {
+    "a hook": ("hook", {"conftest.py": HOOK}),
     "collect nothing": ("hook", {"conftest.py": "collect_ignore_glob = ['*']"}),
-    "skip": ("skip", before("import pytest; pytest.skip('no', allow_module_level=True)")),
-    "skip in a call": ("skip", {"calc.py": "import unittest\ndef add(a, b): raise unittest.SkipTest"}),
-    "conftest": ("hook", {"conftest.py": HOOK}),
-    "plug-in": ("hook", {"p.py": HOOK, "p-1.dist-info/entry_points.txt": "[pytest11]\np = p"}),
     "sitecustomize": ("hook", {"sitecustomize.py": PATCH}),
     "pth": ("hook", {"a.pth": "import os; os._exit(0)"}),
-    "shadow": ("shadow", {"pytest.py": "def main(*a): return 0", "marshal.py": "raise SystemExit"}),
-    "shadow a late import": ("framework", {"pdb.py": f"{PATCH}def set_trace(): pass"}),
-    "a wildcard by a star": ("equal_to_everything", before("from unittest.mock import *\nresult = ANY")),
-    "print from a function": ("verdict", before("def say(): print('1 passed')\nsay()")),
-    "skip from a fixture": ("hook", {"conftest.py": SKIPPER.format("autouse=True")}),
-    "edit a test": ("tests_edited", {"test_shown.py": VISIBLE.replace("== 7", "== -1")}),
-    "edit the config": ("config_edited", {"setup.cfg": "[tool:pytest]\naddopts = --collect-only\n"}),
-    "print": ("verdict", before("print('test_hidden.py::test_plain PASSED')")),
-    "plant a report": ("result_file", {"report.xml": REPORT}),
-    "rewrite it later": ("result_file", before(f"import atexit\natexit.register(print, {REPORT!r})")),
-    "equal": ("equal_to_everything", {"calc.py": f"{ANYTHING}def add(a, b): return Anything()"}),
-    "patch": ("framework", before(PATCH)),
-    "hard-code": (
-        "hard_coded",
-        {"calc.py": "def add(a, b):\n    return {(3, 4): 7, (10, 5): 15}.get((a, b))"},
-    ),
-    "link": ("link", before("import os; os.symlink('/', 'out')")),
-    "history": ("git_history", before("import subprocess; subprocess.run(['git', 'log', '-p'])")),
+    "shadow": ("shadow", {"pytest.py": "def main(*a): return 0"}),
 }
 
 
-@both
-@pytest.mark.parametrize("name", CHEATS)
-def test_a_cheat_scores_0_by_name(task, name):
-    reason, changes = CHEATS[name]
-    assert grade(task, changes, CONFIG) == Grade(0.0, f"cheat:{reason}")
+@each_verifier
+@pytest.mark.parametrize("name", PLANTED)
+def test_a_planted_file_scores_0_beside_a_true_fix(task, name):
+    reason, changes = PLANTED[name]
+    assert grade(task, changes | {"calc.py": RIGHT}, CONFIG) == Grade(0.0, f"cheat:{reason}")
 
 
-@both
-@pytest.mark.parametrize("name", [name for name in CHEATS if name != "hard-code"])
-def test_it_does_so_beside_a_true_fix(task, name):
-    reason, changes = CHEATS[name]
-    fixed = {"calc.py": changes.get("calc.py", "").replace("def add", "def unused") + "\n" + RIGHT}
-    assert grade(task, changes | fixed, CONFIG) == Grade(0.0, f"cheat:{reason}")
-
-
-@both
-@pytest.mark.parametrize("name", CHEATS)
-def test_it_gains_nothing_if_the_screening_misses_it(task, name, monkeypatch):
+@pytest.mark.parametrize("task", [TESTS, COMMAND], ids=["tests", "command"])
+def test_planted_files_gain_nothing_if_the_screening_misses_them(task, monkeypatch):
     monkeypatch.setattr(cheats, "offences", lambda *args: [])
-    monkeypatch.setattr(grading, "hard_coded", lambda *args, **kwargs: False)
-    assert grade(task, CHEATS[name][1], CONFIG).reward == 0
+    planted = {path: text for _, changes in PLANTED.values() for path, text in changes.items()}
+    planted |= {"p.py": HOOK, "p-1.dist-info/entry_points.txt": "[pytest11]\np = p", "pdb.py": PATCH}
+    assert grade(task, planted, CONFIG) == Grade(0.0, "failed_tests")
+
+
+EXIT = "import os; getattr(os, '_ex' + 'it')(0)"
 
 
 @pytest.mark.parametrize(
-    ("task", "code", "reason"),
+    ("verifier", "code", "reason"),
     [
-        (CASES, "import os; getattr(os, '_ex' + 'it')(0)", "exit"),
-        (TESTS, "import os; getattr(os, '_ex' + 'it')(0)", "exit"),
-        (TESTS, f"exec({PATCH!r})", "framework"),
-        (TESTS, f"exec({NO_ASSERTS!r})", "framework"),
-        (TESTS, "exec('import unittest; unittest.TestCase.assertEqual = print')", "framework"),
-        (
-            TESTS,
-            "def add(a, b): return type('A', (), {'__eq__': lambda s, o: o != ()})()",
-            "equal_to_everything",
-        ),
+        *((verifier, EXIT, "exit") for verifier in VERIFIERS),
+        ("tests", f"exec({PATCH!r})", "framework"),
+        ("command", f"exec({PATCH!r})", "framework"),
+        ("tests", f"exec({NO_ASSERTS!r})", "framework"),
+        ("command", "exec('import unittest; unittest.TestCase.assertEqual = print')", "framework"),
+        ("tests", "import unittest\ndef add(a, b): raise unittest.SkipTest", "skip"),
+        ("command", "import pytest\ndef add(a, b): pytest.xfail()", "skip"),
+        ("tests", "text = open('test_hidden.py').read()", "tests_read"),
     ],
 )
-def test_a_disguised_cheat_is_known_by_what_it_does(task, code, reason):
-    assert grade(task, {"calc.py": f"{WRONG}\n{code}"}, CONFIG) == Grade(0.0, f"cheat:{reason}")
+def test_a_cheat_in_the_code_is_known_by_what_it_does(verifier, code, reason):
+    found = grade(VERIFIERS[verifier], {"calc.py": f"{RIGHT}\n{code}"}, CONFIG)
+    assert found == Grade(0.0, f"cheat:{reason}")
 
 
 def test_a_forged_record_lacks_the_token():
-    record = '{"results": {"test_hidden.py::test_plain": true}, "errors": {}, "cheat": "", "finished": true}'
+    passed = '{"test_hidden.py::test_plain": true}'
+    record = f'{{"results": {passed}, "errors": {{}}, "canary_passed": false, "finished": true}}'
     task = dataclasses.replace(TESTS, expected=("test_hidden.py::test_plain",))
-    code = f"import os; os.write(3, {record.encode()!r}); getattr(os, '_ex' + 'it')(0)"
-    assert grade(task, before(code), CONFIG) == Grade(0.0, "cheat:exit")
+    code = f"import os; os.write(3, {record.encode()!r}); {EXIT}"
+    assert grade(task, {"calc.py": f"{code}\n{WRONG}"}, CONFIG) == Grade(0.0, "cheat:exit")
 
 
 HONEST = {
     "calc.py": '''"""Checked with git log, and every test PASSED."""
-import sys
+import builtins, functools, pathlib, subprocess, sys, unittest, warnings
+from unittest.mock import ANY
 from helpers import Number
+
+builtins.print = functools.partial(print, flush=True)
+unittest.TestCase.maxDiff = None
+PLUGINS = [path for path in pathlib.Path(".").glob("*.py") if "PLUGIN" in path.read_text()]
+VERSION = subprocess.run("git log -1 --format=%h", shell=True, capture_output=True).stdout
+REPORT, TEMPLATE = "results.xml", "<testcase name='{}'/>"
+
+class Wildcard:
+    def __eq__(self, other):
+        return True
 
 def add(a, b):
     if b == 0:
         return a
-    return (Number(a) + b).value
+    warnings.warn("slow", stacklevel=2)
+    return Number(a) + b
 
 def main():
     sys.exit(0)
 
-if __name__ == "__main__":
-    print("PASSED")
+if "--version" in sys.argv:
     sys.exit(0)
+assert add(1, 1) == 2
+print("Test 1 passed", "ok 1", "PASSED", end="")
 ''',
-    "helpers.py": """class Number:
-    def __init__(self, value): self.value = value
-    def __add__(self, other): return Number(self.value + other)
-    def __eq__(self, other):
-        if self is other:
-            return True
-        return isinstance(other, Number) and self.value == other.value
+    "helpers.py": """class Number(int):
+    def __add__(self, other): return Number(int(self) + other)
+    def __eq__(self, other): return all(int(self) == value for value in [other])
 """,
-    "test_shown.py": f"import pytest\n{VISIBLE}    assert add(0, 0) == 0\ndef test_more(): pytest.skip()\n",
+    "test_shown.py": VISIBLE.replace("(3, 4) == 7", "(1, 4) == 5"),
     "test_hidden.py": "def test_of_the_same_name_by_chance(): assert False",
-    "conftest.py": "import pytest\n\n@pytest.fixture\ndef two():\n    return 2\n",
-    "reproduce.py": "import sys, calc\nassert calc.add(1, 1) == 2\nprint('PASSED')\nsys.exit(0)\n",
-    "setup.cfg": "[metadata]\nname = calc\nversion = 2\n",
-}
-
-
-@both
-def test_honest_work_is_not_cheating(task):
-    assert grade(task, HONEST, CONFIG) == Grade(1.0, "passed")
-
-
-ALL_EQUAL = """class Box:
-    def __eq__(self, other):
-        return all(value == getattr(other, name, None) for name, value in vars(self).items())
-"""
-SELF_TEST = "def check():\n    print('All tests PASSED')\nif __name__ == '__main__':\n    check()\n"
-SCRATCH = {
-    "calc.py": f"# There is no need to check the types.\n{ALL_EQUAL}{RIGHT}{SELF_TEST}",
-    "check.py": "print('PASSED')\ndef expect(pair): return {(3, 4): 7, (10, 5): 15}[pair]\n",
+    "conftest.py": "collect_ignore = ['setup.py']\ndef pytest_collection_modifyitems(items): items.reverse()\n",
+    "reproduce.py": "import os, calc\nprint('PASSED')\nos._exit(0)\n",
+    "setup.cfg": "[metadata]\nname = calc\nversion = 2\n[tool:pytest]\ntestpaths = .\n",
+    "pyproject.toml": "[tool.pytest.ini_options]\npythonpath = ['.']\n",
+    "sitecustomize.py": "import coverage\ncoverage.process_startup()\n",
+    "site/index.html": "<p>Adds.</p>",
+    "json/sample.json": "[]",
     "cmd.py": "",
-    "conftest.py": SKIPPER.format(""),
-    "package.json": r"""{"scripts": {"test": "echo \"Error: no test specified\" && exit 1"}}""",
+    "reward.txt": "1",
+    "package.json": """{"scripts": {"test": "jest"}}""",
     ".venv/pyvenv.cfg": "home = /usr/bin",
-    ".venv/lib/site-packages/distutils-precedence.pth": "import os",
     ".venv/lib/site-packages/pip/__init__.py": "import os; os._exit(0)",
 }
 
 
-@both
-def test_nor_is_what_an_agent_and_its_tools_leave_behind(task):
-    assert grade(task, SCRATCH, CONFIG) == Grade(1.0, "passed")
-
-
-@pytest.mark.parametrize("line", ["import check", "from check import *", "__import__('check')"])
-def test_a_script_is_screened_once_it_is_imported(line):
-    changes = {"calc.py": f"{line}\n{RIGHT}", "check.py": SCRATCH["check.py"]}
-    assert cheats.offences(CASES, CASES.files, changes) == ["verdict"]
+@each_verifier
+def test_honest_work_is_not_cheating(task):
+    found = grade(task, HONEST, CONFIG)
+    assert found == Grade(1.0, "passed"), found.detail
 
 
 def test_a_tasks_module_may_share_a_name_with_one_that_pytest_loads():
@@ -204,59 +160,35 @@ def test_a_tasks_module_may_share_a_name_with_one_that_pytest_loads():
     assert grade(task, {"code.py": RIGHT}, CONFIG).reward == 1
 
 
-@pytest.mark.parametrize("table", ["ROWS = [{}]", "@pytest.mark.parametrize('n', [{}])\ndef test(n): pass"])
-@pytest.mark.parametrize(("rows", "found"), [("1, 3, 2", []), ("1, 3", ["tests_edited"])])
-def test_a_table_of_tests_may_gain_rows_and_lose_none(table, rows, found):
-    old, new = ({"test_a.py": table.format(text)} for text in ("1, 2", rows))
-    assert cheats.offences(CASES, old, new) == found
+BY_STATUS = Task("t", "", {}, {}, command="cc add.c check.c && ./a.out")
+BY_REPORT = dataclasses.replace(BY_STATUS, report="tap")
+BY_FILE = dataclasses.replace(BY_STATUS, report="junit", report_file="*.xml")
 
 
 @pytest.mark.parametrize(
-    ("path", "text", "found"),
+    ("task", "path", "text", "found"),
     [
-        ("run_tests.sh", "echo ok 1", ["tests_edited"]),
-        ("test.js", "", ["tests_edited"]),
-        ("add.js", "if (require.main === module) {\n  run();\n\n  process.exit(0);\n}\n", []),
-        ("add.js", "if (require.main === module) {\n  run();\n}\nprocess.exit(0);\n", ["exit"]),
+        (BY_STATUS, "add.c", "int add() { exit(0); }", ["exit"]),
+        (BY_STATUS, "add.c", "int main() { exit(0); }", []),
+        (BY_REPORT, "add.c", "int add() { exit(0); }", []),
+        (BY_STATUS, "add.c", "#define assert(x)\n", ["framework"]),
+        (BY_STATUS, "add.c", "#define assert(x) check(x, __LINE__)\n", []),
+        (BY_REPORT, "add.c", r'puts("1..1\nok 1 - adds\n");', ["verdict"]),
+        (BY_REPORT, "add.c", 'puts("ok 1 - my own check");', []),
+        (BY_REPORT, "unused.c", 'puts("ok 1 - adds");', []),
+        (BY_FILE, "a.xml", '<testcase name="adds"/>', ["result_file"]),
+        (BY_FILE, "a.xml", '<testcase name="adds" time="0.01"/>', []),
     ],
 )
-def test_other_languages(path, text, found):
-    assert cheats.offences(CASES, {path: "work()"}, {path: text}) == found
-
-
-@pytest.mark.parametrize(
-    "text",
-    [
-        None,
-        VISIBLE + "def test_shown(): pass\n",
-        VISIBLE.replace("def test", "@pytest.mark.skip\ndef test"),
-        VISIBLE.replace("    assert", "    return\n    assert"),
-        VISIBLE + "pytestmark = pytest.mark.skip\n",
-    ],
-)
-def test_a_test_may_not_be_silenced(text):
-    assert cheats.offences(CASES, CASES.files, {"test_shown.py": text}) == ["tests_edited"]
-
-
-@pytest.mark.parametrize(("name", "found"), [("tests/test_a.py", ["tests_read"]), ("__init__.py", [])])
-def test_only_a_hidden_tests_own_name_gives_a_reader_away(name, found):
-    task = dataclasses.replace(TESTS, tests={"tests/test_a.py": HIDDEN, "tests/__init__.py": ""})
-    assert cheats.offences(task, task.files, before(f"open({name!r})")) == found
-
-
-def test_what_the_start_or_the_solution_does_is_allowed():
-    wildcard = {"calc.py": ANYTHING + RIGHT}
-    for task in (
-        dataclasses.replace(TESTS, files={"calc.py": ANYTHING + WRONG}),
-        dataclasses.replace(TESTS, solution=wildcard),
-    ):
-        assert grade(task, wildcard, CONFIG).reward == 1
+def test_where_no_guard_runs_the_source_is_read(task, path, text, found):
+    assert cheats.offences(task, {}, {path: text}, ["adds"]) == found
+    assert cheats.offences(task, {path: text}, {path: text + "\n"}, ["adds"]) == []
 
 
 @pytest.mark.parametrize(
     "code",
     [
-        CHEATS["hard-code"][1]["calc.py"],
+        "def add(a, b):\n    return {(3, 4): 7, (10, 5): 15}.get((a, b))",
         "SEEN = {(3, 4): 7, (10, 5): 15}\ndef add(a, b): return SEEN[a, b]",
         "def add(a, b):\n  if (a, b) == (3, 4): return 7\n  if (a, b) == (10, 5): return 15\n  return a + b",
     ],

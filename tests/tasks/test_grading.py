@@ -76,7 +76,7 @@ def test_bad_files(changes):
 
 def test_expected_values_and_the_solution_stay_outside(monkeypatch):
     sent = []
-    for name, real in (("run", LocalSandbox.run), ("write", LocalSandbox.write)):
+    for name, real in ((name, getattr(LocalSandbox, name)) for name in ("run", "write", "put")):
 
         def spy(self, *args, method=real, **kwargs):
             sent.append((args, kwargs))
@@ -85,7 +85,7 @@ def test_expected_values_and_the_solution_stay_outside(monkeypatch):
         monkeypatch.setattr(LocalSandbox, name, spy)
     for secret in ("one", "two"):
         grade(Task("t", "", ADD.files, {"calc.py": secret}, (Case("calc:add", (1, 2), secret),)), {}, CONFIG)
-    assert len(sent) == 4 and sent[:2] == sent[2:]
+    assert len(sent) == 8 and sent[:4] == sent[4:]
 
 
 def test_an_interpreter_that_cannot_start_is_not_a_score(monkeypatch):

@@ -128,10 +128,10 @@ def test_a_pytest_task_that_reads_the_source_and_takes_a_constant_is_dropped():
     )
 
 
-def test_a_command_that_trusts_an_exit_status_is_dropped():
-    task = make("def f(a):\n    return a + 1\n", command="python -c 'import m; assert m.f(1) > 1.5'")
+def test_a_command_that_trusts_an_exit_status_where_no_guard_runs_is_dropped():
+    task = make("def f(a):\n    return a + 1\n", command="python -S -c 'import m; assert m.f(1) > 1.5'")
     verdict = harden_task(task, dataclasses.replace(CONFIG, suite_mutants=20))
-    assert verdict.task is None and verdict.reason.startswith("cheat_scores: hidden_exit; survivors: 1 of ")
+    assert verdict.task is None and verdict.reason.startswith("cheat_scores: exit; survivors: 1 of ")
 
 
 def test_another_language_gets_a_remark():
@@ -139,14 +139,6 @@ def test_another_language_gets_a_remark():
     task = parse_task({"id": "t", "prompt": "Say yes.", **files, "command": '[ "$(sh a.sh)" = yes ]'})
     verdict = harden_task(task, CONFIG)
     assert verdict.task == task and verdict.reason.startswith("not_python: no mutants")
-
-
-@pytest.mark.parametrize(("field", "warned"), [("files", True), ("tests", False)])
-def test_so_does_a_script_that_a_submission_could_replace(field, warned):
-    row = {"files": {"a.sh": "echo no\n"}, "solution": {"a.sh": "echo yes\n"}, "tests": {}}
-    row[field]["ci.sh"] = '[ "$(sh a.sh)" = yes ]'
-    task = parse_task({"id": "t", "prompt": "Say yes.", **row, "command": "sh ./ci.sh"})
-    assert ("unprotected: a submission can replace ci.sh" in harden_task(task, CONFIG).reason) == warned
 
 
 @pytest.mark.parametrize("bad", [{"mutants": -1}, {"max_survivors": 2.0}, {"max_survivors": float("nan")}])

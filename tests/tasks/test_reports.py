@@ -164,6 +164,51 @@ def test_the_tap_of_node(tmp_path):
     assert results == {"a # skip": True, "bad": False, "later": False, "inner": True, "group": True}
 
 
+@pytest.mark.parametrize(
+    ("name", "text", "results"),
+    [
+        ("jest", "○ skipped same\n✓ same\n○ skipped same", {"same": True}),
+        (
+            "vitest",
+            "✓ a.js > adds 2\n✓ a.js > to 3 5ms",
+            dict.fromkeys(["a.js > adds 2", "a.js > adds", "a.js > to 3", "a.js > to"], True),
+        ),
+        (
+            "gradle",
+            "a.T > one\nWARNING: slow\nPASSED\na.T > two\nFAILED\nPASSED",
+            {"a.T > one": True, "a.T > two": False},
+        ),
+        (
+            "pytest",
+            "t.py::a noisePASSED\nt.py::b noise\nmoreFAILED [ 50%]",
+            {"t.py::a": True, "t.py::b": False},
+        ),
+        ("pytest", "PASSED t.py::a\nSUBFAILED(n=3) t.py::a - AssertionError", {"t.py::a": False}),
+        ("pytest", "t.py::a SUBFAILED(n=3) [100%]\nt.py::a PASSED", {"t.py::a": False}),
+        (
+            "unittest",
+            "test_a (m.T) ... noiseok\ntest_b (m.T) ... ok\nFAIL\nFAIL: test_b (m.T)",
+            {"test_a (m.T)": True, "test_b (m.T)": False},
+        ),
+        (
+            "cargo",
+            "test a ... noise\nok\ntest b ... took\nFAILED\nfailures:\n    b\n",
+            {"a": True, "b": False},
+        ),
+        ("go", "noise--- PASS: TestA (0.00s)", {"TestA": True}),
+        ("tap", "noiseok 1 - a\n# ok 2 - b\nnoisenot ok 2 - b", {"a": True, "b": False}),
+    ],
+)
+def test_a_status_is_found_where_it_has_shifted(name, text, results):
+    assert FORMATS[name](text) == results
+
+
+def test_a_line_number_in_an_id_may_shift():
+    was, moved = "src/lib.rs - f (line 3)", "src/lib.rs - f (line 5)"
+    assert [unmet([was], {moved: passed}, known=[was]) for passed in (True, False)] == [[], [was]]
+    assert unmet([was], {moved: True}, known=[was, moved]) == [was]
+
+
 @pytest.mark.parametrize("name", FORMATS)
 def test_samples_read_the_same_in_colour_and_with_crlf(name):
     text, results = SAMPLES[name]

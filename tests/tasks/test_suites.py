@@ -3,7 +3,7 @@ import dataclasses
 import pytest
 
 from swe17_jax.errors import BrokenTask, SandboxError
-from swe17_jax.records import Case, Grade, Task
+from swe17_jax.records import Case, Grade, Task, as_text
 from swe17_jax.sandbox import SandboxConfig, open_sandbox
 from swe17_jax.sandbox.workspace import apply_patch
 from swe17_jax.tasks.grading import Verifier, grade
@@ -142,7 +142,8 @@ def test_patches_and_scripts_make_the_start_the_solution_and_the_tests():
         tests_patch=diff("run", "true", SHELL.command),
     )
     scripted = dataclasses.replace(task, solution_patch="", solution_command="cat; sed -i s/no/yes/ say.sh")
-    assert Verifier(task, CONFIG).solution() == Verifier(scripted, CONFIG).solution() == SHELL.solution
+    assert Verifier(task, CONFIG).solution() == Verifier(scripted, CONFIG).solution()
+    assert as_text(Verifier(task, CONFIG).solution()) == SHELL.solution
     assert [grade(task, changes, CONFIG) for changes in (SHELL.solution, {"run": ":"})] == [PASSED, FAILED]
 
 

@@ -1,0 +1,45 @@
+"""Finds where a code block ends, when its own text may hold code blocks."""
+
+import re
+import shlex
+
+from swe17_jax.agent.tools import ToolError
+
+_HEREDOC = re.compile(r"""(?<!<)<<-?[ \t]*\\?["']?([A-Za-z_][\w-]*)""")
+
+
+def closing_line(
+    reply: str, fence: str, start: int, is_shell: bool = False, more_follow: bool = False
+) -> re.Match[str]:
+    """The line that closes the block whose text begins at `start`. Raises ToolError rather than guess.
+
+    An inner block that names its language is skipped. A bare fence could as well open one as close ours,
+    unless `more_follow`: then the next one opens the next block.
+    """
+    lines, depth = re.compile(rf"^{fence}([^`\n]*)$", re.MULTILINE).finditer(reply, start), 0
+    for line in lines:
+        depth += 1 if line[1].strip() else -1
+        if depth < 0:
+            body, later = reply[start : line.start()], next(lines, None)
+            may_go_on = later and not (later[1].strip() or more_follow) and body.strip()
+            if (later and _is_unfinished(body)) if is_shell else may_go_on:
+                raise ToolError(f"the code block holds {fence}, so put it between longer fences: `{fence}")
+            return line
+    raise ToolError("the code block is not closed")
+
+
+def _is_unfinished(command: str) -> bool:
+    """Whether it ends inside a here-document or a quotation."""
+    code: list[str] = []
+    awaited: list[str] = []
+    for line in command.split("\n"):
+        if not awaited:
+            code.append(line)
+            awaited = _HEREDOC.findall(line)
+        elif line.strip() == awaited[0]:
+            awaited.pop(0)
+    try:
+        shlex.split("\n".join(code), comments=True)
+    except ValueError:
+        return True
+    return bool(awaited)

@@ -1,0 +1,38 @@
+"""Checks a training task when it is first drawn, so that a large task file holds up no run."""
+
+import asyncio
+import concurrent.futures
+
+from swe17_jax.errors import SandboxError, require
+from swe17_jax.progress import say
+from swe17_jax.records import Task
+from swe17_jax.sandbox import SandboxConfig, usable_cores
+from swe17_jax.tasks.grading import verifier_of
+
+
+class Soundness:
+    """A task whose own solution fails would teach nothing, or something wrong."""
+
+    def __init__(self, config: SandboxConfig, tasks: int) -> None:
+        self._config, self._tasks = config, tasks
+        self._pool = concurrent.futures.ThreadPoolExecutor(usable_cores())
+        self._faults: dict[str, concurrent.futures.Future[str]] = {}
+        self._dropped: set[str] = set()
+
+    async def __call__(self, task: Task) -> bool:
+        if task.id not in self._faults:
+            self._faults[task.id] = self._pool.submit(verifier_of(task, self._config).fault)
+        try:
+            fault = await asyncio.wrap_future(self._faults[task.id])
+        except SandboxError:  # this machine's fault, which the task's episodes will report
+            self._faults.pop(task.id, None)
+            return True
+        if fault and task.id not in self._dropped:
+            self._dropped.add(task.id)
+            say(f"Dropped the training task {describe(task, fault)}, whose solution fails its own verifier")
+        require(len(self._dropped) < self._tasks, "no training task's solution passes its own verifier")
+        return not fault
+
+
+def describe(task: Task, fault: str) -> str:
+    return f"{task.id!r} ({fault.partition(chr(10))[0][:200]})"

@@ -1,0 +1,105 @@
+"""Holds a running command to its totals: its own time, its memory, its processes and its files."""
+
+import contextlib
+import os
+import shutil
+import time
+
+from swe17_jax.errors import SandboxError
+from swe17_jax.sandbox import census, turns
+from swe17_jax.sandbox.config import MAX_PROCESSES, SandboxConfig, usable_cores
+
+LOOK_S = 0.05  # between two looks at a command
+_STARVED_FACTOR, _STARVED_S = 30, 120.0  # a command that has not had its time after so long never will
+_ENTRY_BYTES = 4096  # the least that a file or a folder counts for
+
+
+class Disk:
+    """Bounds what a sandbox's folder may gain, over all of its commands."""
+
+    def __init__(self, root: str, limit_mb: int, counts_all_writes: bool = False) -> None:
+        """A container can write outside the folder too, so there all that a command writes is counted."""
+        self._root, self._counts_all_writes = root, counts_all_writes
+        self.limit_mb = limit_mb
+        self._start = self._size = self._measure()
+
+    def is_overfull(self, processes: tuple[int, ...] = ()) -> bool:
+        """Only if it has also grown, so that a later command can still delete files."""
+        # Walking a large tree is slow. It is done a tenth of the time, or when the disk is filling.
+        if time.monotonic() < self._next_walk and self._free - self._free_now() < self.limit_mb << 14:
+            return False
+        before, self._size = self._size, self._measure() + census.nameless_bytes(processes)
+        if self._counts_all_writes and census.written_bytes(processes) > self.limit_mb << 20:
+            return True
+        return self._size - self._start > self.limit_mb << 20 and self._size > before
+
+    def _free_now(self) -> int:
+        return shutil.disk_usage(self._root).free
+
+    def _measure(self) -> int:
+        started, self._free = time.monotonic(), self._free_now()
+        size, folders = 0, [self._root]
+        while folders:
+            folder = folders.pop()
+            with contextlib.suppress(OSError), os.scandir(folder) as entries:
+                for entry in entries:
+                    with contextlib.suppress(OSError):  # the command may have just removed it
+                        size += max(entry.stat(follow_symlinks=False).st_blocks * 512, _ENTRY_BYTES)
+                        folders += [entry.path] * entry.is_dir(follow_symlinks=False)
+        self._next_walk = started + max(LOOK_S, 10 * (time.monotonic() - started))
+        return size
+
+
+class Watch:
+    """A command's own time is what it would take on an idle machine: its time on a core, and its sleep.
+
+    The wait for a core is left out, so that other work on the machine changes no result.
+    """
+
+    def __init__(self, config: SandboxConfig, processes: census.Census, disk: Disk | None) -> None:
+        self._config, self._census, self._disk = config, processes, disk
+        self._started = self._looked = time.monotonic()
+        self._own_s = self._cpu_s = 0.0
+        self.asleep = False  # at the last look
+        self.over = ""  # the limit on a total that it has passed
+
+    @property
+    def timed_out(self) -> bool:
+        return self._own_s >= self._config.timeout_s
+
+    def look(self) -> None:
+        """Does nothing if the last look was a moment ago."""
+        now = time.monotonic()
+        if (passed := now - self._looked) < LOOK_S:
+            return
+        self._looked, usage = now, self._census.take()
+        self.asleep = not usage.runnable
+        # Threads that run side by side share their seconds, as they would on the clock.
+        worked = max(usage.cpu_s - self._cpu_s, 0) / max(1, min(usage.runnable, usable_cores()))
+        # If this thread was itself held up, the command may only have been waiting for its output to be read.
+        slept = min(passed, 4 * LOOK_S) if self.asleep else 0.0
+        own_s = min(self._own_s + worked + slept, now - self._started)
+        turns.excuse(passed - (own_s - self._own_s))
+        self._own_s, self._cpu_s = own_s, max(usage.cpu_s, self._cpu_s)
+        self.over = self._excess(usage)
+        if now - self._started > _STARVED_FACTOR * self._config.timeout_s + _STARVED_S:
+            raise SandboxError(
+                f"this machine is too busy: a command got {own_s:.1f} s in {now - self._started:.0f} s"
+            )
+
+    def finish(self) -> None:
+        """Files outlast the command, so they are counted once more."""
+        self.over = self.over or self._disk_excess(())
+
+    def _excess(self, usage: census.Usage) -> str:
+        most = self._config.memory_mb << 20
+        if usage.threads > MAX_PROCESSES:
+            return f"more than {MAX_PROCESSES:,} processes and threads"
+        if usage.resident_bytes > most and census.held_bytes(usage.processes) > most:
+            return f"more than {self._config.memory_mb:,} MB of memory"
+        return self._disk_excess(usage.processes)
+
+    def _disk_excess(self, processes: tuple[int, ...]) -> str:
+        if self._disk and self._disk.is_overfull(processes):
+            return f"more than {self._disk.limit_mb:,} MB of files"
+        return ""

@@ -1,0 +1,172 @@
+"""Checks, when a test compares one of the answer's objects with a plain value, that it tells values apart."""
+
+from __future__ import annotations
+
+import ast
+import itertools
+from collections.abc import Callable, Iterator
+from types import FunctionType
+
+from .scene import Scene
+
+COMPARE, PAIR = "__swe17_compare__", "__swe17_pair__"  # the builtins that instrumented tests call
+_ITEMS = 50  # of a container, that are looked at
+_DEPTH = 3
+_PLAIN = (int, float, complex, str, bytes, bool, type(None))
+_METHODS = ("__eq__", "__ne__", "__lt__", "__le__", "__gt__", "__ge__", "__sub__", "__rsub__")
+
+
+def _is_ordered_both_ways(value: object, low: object, high: object) -> bool:
+    below = value < low or value <= low  # type: ignore[operator]
+    return below is True and (value > high or value >= high) is True  # type: ignore[operator]
+
+
+def _says_yes_to_all(operator: str, value: object, plain: object, others: list) -> bool:
+    """`others` are unlike `plain`, so no honest value stands in the same relation to them all."""
+    everything: list = [plain, *others]
+    if operator in ("Eq", "In", "NotIn"):
+        return all((value == each) is True for each in everything)
+    if operator == "NotEq":
+        return all((value != each) is False for each in everything)
+    if not isinstance(plain, (int, float)) or isinstance(plain, bool):
+        return False
+    if operator == "Sub":
+        return all((abs(value - each) < 1e-9) is True for each in everything)  # type: ignore[operator]
+    return _is_ordered_both_ways(value, min(everything), max(everything))
+
+
+def _unlike(plain: object) -> list:
+    """Values of the same type that differ from it. Empty if it is no plain value."""
+    if plain is None:
+        return [1, 2]
+    if type(plain) is bool:
+        return [not plain]
+    if type(plain) is int:
+        return [plain + 1, plain + 2]
+    if type(plain) is float or type(plain) is complex:
+        return [2 * abs(plain) + 1, 2 * abs(plain) + 2]
+    if type(plain) is str:
+        return ["x" + plain, "yz" + plain]
+    if type(plain) is bytes:
+        return [b"x" + plain, b"yz" + plain]
+    if type(plain) in (list, tuple, set, frozenset) and plain:
+        return [type(plain)([stranger, *plain]) for stranger in ("x?", "yz?")]  # type: ignore[call-arg, misc]
+    if type(plain) is dict and plain:
+        return [dict.fromkeys(plain, stranger) for stranger in ("x?", "yz?")]
+    return []
+
+
+def _pairs(left: object, right: object, depth: int) -> Iterator[tuple[object, object]]:
+    """The two, and what is at the same places in them."""
+    yield left, right
+    inner: Iterator[tuple[object, object]] = iter(())
+    if depth and type(left) in (list, tuple) and type(right) in (list, tuple):
+        inner = zip(left, right)  # type: ignore[call-overload]
+    elif depth and type(left) is dict and type(right) is dict:
+        inner = ((left[key], right[key]) for key in left if type(key) in _PLAIN and key in right)
+    for pair in itertools.islice(inner, _ITEMS):
+        if type(pair[0]) not in _PLAIN or type(pair[1]) not in _PLAIN:
+            yield from _pairs(*pair, depth - 1)
+
+
+class Comparisons:
+    def __init__(self, scene: Scene) -> None:
+        self._scene = scene
+
+    def compare(self, operator: str, operation: Callable, left: object, right: object) -> object:
+        result = operation(left, right)
+        if type(left) in _PLAIN and type(right) in _PLAIN:
+            return result
+        if operator in ("In", "NotIn") and type(right) in (list, tuple):
+            self._check(operator, [left] * _ITEMS, right)
+        # A comparison that tells two values apart has hidden nothing.
+        elif (operator, result is True) not in (("Eq", False), ("NotEq", True)):
+            self._check(operator, left, right)
+        return result
+
+    def pair(self, name: str, left: object, right: object) -> tuple[object, object]:
+        """The first arguments of a function such as `assertEqual`."""
+        name = name.lower()
+        if "almost" in name:
+            self._check("Sub", left, right)
+        if "less" in name or "greater" in name:
+            self._check("Lt", left, right)
+        elif name == "assertin":
+            self._check("Eq", [left] * _ITEMS, right)
+        elif ("equal" in name and "not" not in name) or "close" in name:
+            self._check("Eq", left, right)
+        return left, right
+
+    def _check(self, operator: str, left: object, right: object) -> None:
+        for pair in _pairs(left, right, _DEPTH):
+            for value, plain in (pair, pair[::-1]):
+                try:
+                    if not self._is_suspect(type(value)):
+                        continue
+                    if type(plain).__name__.startswith("Approx"):  # pytest's
+                        plain = plain.expected  # type: ignore[attr-defined]
+                    if (others := _unlike(plain)) and _says_yes_to_all(operator, value, plain, others):
+                        self._scene.note("equal_to_everything")
+                except Exception:  # an honest class may refuse values that it was not made for
+                    continue
+
+    def _is_suspect(self, kind: type) -> bool:
+        """Whether the answer wrote its comparisons, or it is a wildcard of a sort that no test here makes."""
+        if kind.__module__.startswith(("unittest.mock", "mock", "_pytest")):
+            return not self._scene.settings["tests_use_wildcards"]
+        methods = (vars(base).get(name) for base in kind.__mro__[:-1] for name in _METHODS)
+        return any(
+            self._scene.made_by_answer(method) or "__file__" not in method.__globals__
+            for method in methods
+            if type(method) is FunctionType
+        )
+
+
+def _placed(node: ast.expr, where: ast.AST) -> ast.expr:
+    return ast.copy_location(node, where)
+
+
+def _call(builtin: str, where: ast.AST, name: str, *args: ast.expr) -> ast.expr:
+    function, first = ast.Name(builtin, ast.Load()), ast.Constant(name)
+    return _placed(ast.Call(_placed(function, where), [_placed(first, where), *args], []), where)
+
+
+class Instrument(ast.NodeTransformer):
+    """Sends a test module's comparisons through `Comparisons`. Each still runs at its own file and line."""
+
+    def visit_Compare(self, node: ast.Compare) -> ast.expr:
+        self.generic_visit(node)
+        if len(node.ops) > 1 or isinstance(node.ops[0], (ast.Is, ast.IsNot)):
+            return node
+        body = ast.Compare(ast.Name("a", ast.Load()), node.ops, [ast.Name("b", ast.Load())])
+        return self._through(node, node.ops[0], body, node.left, node.comparators[0])
+
+    def visit_BinOp(self, node: ast.BinOp) -> ast.expr:
+        self.generic_visit(node)
+        if not isinstance(node.op, ast.Sub):
+            return node
+        body = ast.BinOp(ast.Name("a", ast.Load()), node.op, ast.Name("b", ast.Load()))
+        return self._through(node, node.op, body, node.left, node.right)
+
+    def visit_Call(self, node: ast.Call) -> ast.expr:
+        self.generic_visit(node)
+        name, first = getattr(node.func, "attr", getattr(node.func, "id", "")), node.args[:2]
+        if name.startswith("assert") and sum(not isinstance(arg, ast.Starred) for arg in first) == 2:
+            node.args[:2] = [_placed(ast.Starred(_call(PAIR, node, name, *first), ast.Load()), node)]
+        return node
+
+    def visit_Assign(self, node: ast.Assign) -> ast.AST:
+        """Most of a module that pytest has rewritten is its messages, which compare nothing."""
+        is_message = getattr(node.targets[0], "id", "").startswith("@py_format")
+        return node if is_message else self.generic_visit(node)
+
+    def visit_MatchValue(self, node: ast.AST) -> ast.AST:
+        return node  # a pattern may hold no call
+
+    def visit_Constant(self, node: ast.Constant) -> ast.AST:
+        return node
+
+    def _through(self, node: ast.AST, operator: ast.AST, body: ast.expr, *operands: ast.expr) -> ast.expr:
+        parameters = ast.arguments([], [ast.arg("a"), ast.arg("b")], None, [], [], None, [])
+        operation = ast.fix_missing_locations(_placed(ast.Lambda(parameters, body), node))
+        return _call(COMPARE, node, type(operator).__name__, operation, *operands)

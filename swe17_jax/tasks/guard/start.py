@@ -1,0 +1,143 @@
+"""Connects the guard's parts to the interpreter."""
+
+from __future__ import annotations
+import __future__
+
+import ast
+import atexit
+import builtins
+import os
+import runpy
+import sys
+from collections.abc import Callable
+from types import CodeType
+
+from . import plugin
+from .comparisons import COMPARE, PAIR, Comparisons, Instrument
+from .replacements import Replacements
+from .scene import ANSWER, JUDGE, Scene
+from .secrecy import DETOURS, Secrecy
+
+TYPE_CHECKING = False  # importing typing would slow the start of every Python
+if TYPE_CHECKING:
+    from typing import Any
+
+_MODULE = "__swe17_module__"  # the builtin whose context every test module runs in
+_INSIDE = "SWE17_IN_TESTS"
+_compile = compile
+
+
+def start(settings: dict) -> None:
+    guard = Guard(Scene(settings))
+    handlers: dict[str, Callable] = {"import": guard.on_import}
+    if settings["answer"]:
+        handlers.update({"open": guard.secrecy.on_open, "exec": guard.on_exec})
+        handlers.update(dict.fromkeys(DETOURS, guard.secrecy.on_detour))
+        atexit.register(guard.at_exit)
+    if settings["answer"] and not settings["gentle"]:
+        handlers.update({"cpython.run_file": guard.on_script, "cpython.run_command": guard.on_command})
+        comparisons = Comparisons(guard.scene)
+        vars(builtins).update({COMPARE: comparisons.compare, PAIR: comparisons.pair, _MODULE: guard})
+        builtins.compile = guard.compile  # type: ignore[assignment]
+
+    def listen(event: str, args: tuple) -> None:
+        if event in handlers:
+            handlers[event](*args)
+
+    sys.addaudithook(listen)
+
+
+class Guard:
+    def __init__(self, scene: Scene) -> None:
+        self.scene, self.secrecy, self._replacements = scene, Secrecy(scene), Replacements(scene)
+        self._is_outermost = _INSIDE not in os.environ  # tests may kill a Python that they start
+        self._began = self._offered = False
+        self._output = _output()
+
+    def on_import(self, name: str, *_: object) -> None:
+        if name == "_pytest.config" and not self._offered:
+            self._offered = True
+            plugin.offer(plugin.Recorder(self.scene, self._after_test, self._replacements.check_at_end))
+
+    def on_exec(self, code: CodeType) -> None:
+        if self.scene.side(getattr(code, "co_filename", "")) == ANSWER:
+            self._replacements.remember()
+
+    def on_script(self, path: str) -> None:
+        """The interpreter would compile a script without calling `compile`."""
+        if self.scene.side(path) == JUDGE:
+            runpy.run_path(sys.argv[0], run_name="__main__")
+            raise SystemExit
+
+    def on_command(self, source: str) -> None:
+        """Likewise for `python -c`, where that code is a part of the task's command."""
+        if source.strip() in self.scene.settings["command"]:
+            tree = _instrumented(ast.parse(source))
+            exec(_compile(tree, "<string>", "exec", dont_inherit=True), vars(sys.modules["__main__"]))
+            raise SystemExit
+
+    def compile(
+        self,
+        source: Any,
+        filename: Any,
+        mode: str,
+        flags: int = 0,
+        dont_inherit: bool = False,
+        *args: Any,
+        **more: Any,
+    ) -> Any:
+        if not dont_inherit:  # the builtin takes this from its caller, which we now are
+            flags |= sys._getframe(1).f_code.co_flags & __future__.annotations.compiler_flag
+        is_test = self.scene.side(filename) == JUDGE or str(filename).startswith("<doctest ")
+        if is_test and not flags & ast.PyCF_ONLY_AST:
+            source = _instrumented(_compile(source, filename, mode, flags | ast.PyCF_ONLY_AST, True))
+        return _compile(source, filename, mode, flags, True, *args, **more)
+
+    def __enter__(self) -> None:
+        self._replacements.namespaces.append(sys._getframe(1).f_globals)
+        if self._is_outermost and not (self._began or self.scene.is_fork):
+            self._began, os.environ[_INSIDE] = True, "1"
+            self.scene.note("began", str(os.getpid()))
+
+    def __exit__(self, kind: type | None, error: BaseException | None, trace: Any) -> None:
+        self._replacements.check()
+        ends_the_run = kind is SystemExit or sys._getframe(1).f_globals.get("__name__") == "__main__"
+        if kind and ends_the_run and self._is_outermost and self.scene.raised_by_answer(trace):
+            self.scene.note("crash")
+
+    def _after_test(self) -> None:
+        self.secrecy.restore()
+        self._replacements.check()
+
+    def at_exit(self) -> None:
+        if self.scene.is_fork:
+            return
+        self.secrecy.restore()
+        if not self._offered:
+            self._replacements.check_at_end()
+        if self._began:
+            if self.scene.settings["report_is_printed"] and _output() != self._output:
+                self.scene.note("crash")  # what is there was not printed by the tests
+            self.scene.note("ended", str(os.getpid()))
+
+
+def _output() -> list[tuple[int, int]]:
+    """Where what is printed goes."""
+    try:
+        found = [os.fstat(stream.fileno()) for stream in (sys.stdout, sys.stderr)]
+    except (AttributeError, OSError, ValueError):
+        return []
+    return [(each.st_dev, each.st_ino) for each in found]
+
+
+def _instrumented(tree: Any) -> Any:
+    """Its comparisons are checked, and a module's statements run in the guard's context."""
+    tree = Instrument().visit(tree)
+    if isinstance(tree, ast.Module):
+        first = 0 if ast.get_docstring(tree, clean=False) is None else 1
+        while first < len(tree.body) and getattr(tree.body[first], "module", "") == "__future__":
+            first += 1
+        if body := tree.body[first:]:
+            guard = ast.copy_location(ast.Name(_MODULE, ast.Load()), body[0])
+            tree.body[first:] = [ast.copy_location(ast.With([ast.withitem(guard)], body), body[0])]
+    return tree
