@@ -136,3 +136,35 @@ def test_templates_are_found_in_a_file_or_a_list_and_byte_order_marks_are_accept
 def test_a_refusal_names_its_cause(files, cause):
     with pytest.raises(InputError, match=cause):
         Tokenizer(files).prompt([user("hi")])
+
+
+@pytest.mark.parametrize(
+    "listing",
+    [
+        {"tokenizer_config.json": {"added_tokens_decoder": {"268": {"content": "<new>", "rstrip": True}}}},
+        {"tokenizer_config.json": {"additional_special_tokens": ["<new>"]}},
+        {"tokenizer_config.json": {"pad_token": "<new>"}},
+        {"added_tokens.json": {"<new>": 268}},
+    ],
+)
+def test_a_token_that_only_a_smaller_file_lists_equals_transformers(tmp_path, listing):
+    transformers = pytest.importorskip("transformers")
+    files = byte_tokenizer_files(CHATML + "<new> x")
+    files |= {
+        name: json.dumps(json.loads(files.get(name, "{}")) | more).encode() for name, more in listing.items()
+    }
+    for name, data in files.items():
+        (tmp_path / name).write_bytes(data)
+    theirs = transformers.AutoTokenizer.from_pretrained(tmp_path)
+    expected = theirs.apply_chat_template([user("hello")], add_generation_prompt=True)["input_ids"]
+    assert Tokenizer(files).prompt([user("hello")]) == expected and 268 in expected
+
+
+def test_a_turn_ends_where_the_template_ends_it():
+    tokenizer = Tokenizer(byte_tokenizer_files(eos_token="<|endoftext|>"))
+    assert tokenizer.stop_ids == {END_OF_TEXT, END} and tokenizer.reply("hello")[-1] == END
+
+
+def test_a_template_that_asks_for_the_date_always_gets_the_same_one():
+    tokenizer = Tokenizer(byte_tokenizer_files("{{ strftime_now('%d %b %Y') }}" + CHATML))
+    assert tokenizer.decode(tokenizer.prompt([user("")])).startswith("26 Jul 2024<|im_start|>")

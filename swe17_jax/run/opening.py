@@ -164,11 +164,14 @@ def _update(store: Store, record: RunRecord, config: RunConfig) -> None:
 
 
 def _with_plugin(fingerprints: dict[str, str], config: RunConfig) -> dict[str, str]:
-    if not config.plugin or class_name(config.plugin) != fingerprints.get("plugin"):
+    """A trainer alone needs no plug-in. One that is given must be the run's, unless the change is meant."""
+    if not config.plugin:
         return fingerprints
-    digest = plugin_digest(config.plugin)
+    new = {"plugin": class_name(config.plugin), "plugin_source": plugin_digest(config.plugin)}
+    known = {"plugin_source": new["plugin_source"] if fingerprints.get("plugin") else ""} | fingerprints
     if not config.plugin_changed:
-        check_plugin(fingerprints, config)
-    elif fingerprints.get("plugin_source", digest) != digest:
+        check_plugin(known, config)
+        return fingerprints | {"plugin_source": new["plugin_source"]}
+    if known | new != known:
         say("The plug-in has changed: rewards and evaluations from here on may not compare with earlier ones")
-    return fingerprints | {"plugin_source": digest}
+    return fingerprints | new

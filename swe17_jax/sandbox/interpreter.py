@@ -7,7 +7,7 @@ import functools
 import os
 import sys
 import sysconfig
-from collections.abc import Mapping
+from collections.abc import Mapping, Sequence
 from importlib import metadata
 from pathlib import Path
 
@@ -21,8 +21,11 @@ STARTUP = "SWE17_STARTUP"  # a variable that may name a folder with a sitecustom
 _SITE = sysconfig.get_path("purelib", "venv", vars={"base": "python"})
 
 
-def create(root: str, seen_at: str) -> None:
-    """Makes the folder `python` under `root`, for commands that find `root` at `seen_at`."""
+def create(root: str, seen_at: str, more: Sequence[str]) -> None:
+    """Makes the folder `python` under `root`, for commands that find `root` at `seen_at`.
+
+    The folders `more` go on its path too.
+    """
     scripts, site = Path(root, "python/bin"), Path(root, _SITE)
     scripts.mkdir(parents=True)
     site.mkdir(parents=True)
@@ -32,6 +35,7 @@ def create(root: str, seen_at: str) -> None:
     # Not by PYTHONPATH alone, which commands often replace.
     (site / "sandbox.pth").write_text(
         f"import site; site.addsitedir({seen_at + '/packages'!a}); site.addsitedir({seen_at + '/pytest'!a})\n"
+        f"import sys; sys.path += {list(more)!a}\n"
         f"import os, sys; sys.path[:0] = filter(None, [os.environ.get({STARTUP!a})])\n"
     )
     for name in ("python", "python3"):

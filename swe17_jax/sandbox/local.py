@@ -2,7 +2,7 @@
 
 import os
 import tempfile
-from collections.abc import Sequence
+from collections.abc import Iterable, Sequence
 from pathlib import Path
 
 from swe17_jax.errors import SandboxError
@@ -14,10 +14,14 @@ from swe17_jax.sandbox.watch import Disk
 
 
 class LocalSandbox(FolderSandbox):
-    def __init__(self, config: SandboxConfig) -> None:
+    def __init__(self, config: SandboxConfig, paths: Iterable[str] = ()) -> None:
+        """`paths` are the task's. An installed copy of a package among them would show the solution."""
         self._isolated = config.kind == "bubblewrap"
         self._toolchains = _toolchains(config)
-        self._libraries = interpreter.libraries(config.packages and _existing(config.packages, "packages"))
+        offered = interpreter.libraries(config.packages and _existing(config.packages, "packages"))
+        own = {f"pytest/{path.removeprefix('src/').removesuffix('/__init__.py')}" for path in paths}
+        self._libraries = {name: path for name, path in offered.items() if name not in own}
+        self._pytest_needs_workspace = self._libraries != offered
         super().__init__(config)
         self.python = f"{self._tools}/python/bin/python"
         self._disk = Disk(self._root, config.disk_mb)
@@ -27,7 +31,9 @@ class LocalSandbox(FolderSandbox):
         return bubblewrap.TOOLS if self._isolated else self._root
 
     def _furnish(self) -> None:
-        interpreter.create(self._root, seen_at=self._tools)
+        workspace = WORKSPACE if self._isolated else self._workspace
+        more = [workspace, f"{workspace}/src"] if self._pytest_needs_workspace else []
+        interpreter.create(self._root, seen_at=self._tools, more=more)
         if not self._isolated:
             os.mkdir(f"{self._root}/pytest")
             for name, path in self._libraries.items():

@@ -23,7 +23,7 @@ def open_sandbox(config: SandboxConfig, task: Task | None = None) -> Sandbox:
         )
         if task.image:
             return ContainerSandbox(config, task.image, task.workdir)
-    return LocalSandbox(config)
+    return LocalSandbox(config, task.files if task else ())
 
 
 def check_sandbox(config: SandboxConfig, tasks: Iterable[Task] = ()) -> None:

@@ -26,12 +26,17 @@ class Disk:
     def is_overfull(self, processes: tuple[int, ...] = ()) -> bool:
         """Only if it has also grown, so that a later command can still delete files."""
         # Walking a large tree is slow. It is done a tenth of the time, or when the disk is filling.
-        if time.monotonic() < self._next_walk and self._free - self._free_now() < self.limit_mb << 14:
+        is_filling = self._free - self._free_now() >= self.limit_mb << 14
+        if not (time.monotonic() >= self._next_walk or is_filling or self._is_over):
             return False
         before, self._size = self._size, self._measure() + census.nameless_bytes(processes)
         if self._counts_all_writes and census.written_bytes(processes) > self.limit_mb << 20:
             return True
-        return self._size - self._start > self.limit_mb << 20 and self._size > before
+        return self._is_over and self._size > before
+
+    @property
+    def _is_over(self) -> bool:
+        return self._size - self._start > self.limit_mb << 20
 
     def _free_now(self) -> int:
         return shutil.disk_usage(self._root).free

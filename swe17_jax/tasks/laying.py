@@ -72,7 +72,9 @@ def lay(
     sandbox.put(admitted)
     if task.report_file:
         sandbox.put(dict.fromkeys(path for path in sandbox.files() if suites.is_report(task, path)))
-    links = [path for path, new in admitted.items() if new and new.kind == Kind.LINK and path not in solution]
+    links = [
+        path for path, new in admitted.items() if new and new.kind == Kind.LINK and new != solution.get(path)
+    ]
     if links and unseen:
         _refuse_links(sandbox, links, unseen)
     answer = [path for path, new in admitted.items() if new and new.kind == Kind.FILE and path not in tests]

@@ -98,3 +98,22 @@ def test_episodes_hold_each_reply_and_why_it_failed_across_an_interruption(capsy
         and rows[0]["reason"] == "wrong_answer"
     )
     assert (rows[0]["detail"], rows[-1]["detail"]) == ("FAILED calc:add(1, 2) returned -1, not 3", "")
+
+
+def test_an_edited_plugin_starts_an_evaluation_afresh(capsys, engine, tmp_path):
+    source = "from swe17_jax.agent import Environment\nclass Mine(Environment): pass\n"
+    (tmp_path / "mine.py").write_text(source)
+    engine.fails_at = 3
+    assert call(capsys, "eval", *FLAGS, "--plugin=mine.py:Mine")[0] == 1
+    engine.fails_at = None
+    (tmp_path / "mine.py").write_text(source + "EDITED = True\n")
+    json_lines(capsys, "eval", *FLAGS, "--plugin=mine.py:Mine")
+    assert sorted(engine.asked) == list(SOLVED)
+
+
+def test_servers_that_are_not_compared_need_no_weights_here(capsys, engine, tmp_path, monkeypatch):
+    monkeypatch.setattr(roles, "VllmEngine", lambda *args: engine)
+    (tmp_path / "model/model.safetensors").unlink()
+    servers = "--engine=vllm", "--engine.servers=http://127.0.0.1:1"
+    assert json_lines(capsys, "eval", *FLAGS, *servers, "--engine.compare=false")[0]["pass@1"] == 0.5
+    assert call(capsys, "eval", *FLAGS, *servers)[0] == 1

@@ -212,7 +212,7 @@ def test_ablations_a_lag_and_the_users_own_tasks(short, tmp_path, capsys, laptop
     settings = {"model": tmp_path / "model", "tasks": tmp_path / "tasks.jsonl", "run_dir": tmp_path / "run"}
     settings |= {"sampling.top_p": 1, "optimizer.name": "adamw", "lockstep": True, "train.lockstep_lag": 1}
     run(preset("tiny", steps=1, **settings))
-    assert f"{rows[0]['id']!r} (wrong_answer)" in capsys.readouterr().err
+    assert f"{rows[0]['id']!r} (wrong_answer FAILED" in capsys.readouterr().err
     shutil.rmtree(tmp_path / "model")  # a run holds all that it needs
     (tmp_path / "tasks.jsonl").unlink()
     metrics = run(preset("tiny", steps=3, **settings))[1:]

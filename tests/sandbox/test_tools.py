@@ -8,8 +8,10 @@ import venv
 import pytest
 
 from swe17_jax.errors import SandboxError
+from swe17_jax.records import Task
 from swe17_jax.sandbox import SandboxConfig, check_sandbox, interpreter, open_sandbox
 from swe17_jax.sandbox.config import KINDS
+from swe17_jax.sandbox.workspace import at_start
 
 
 @pytest.fixture(params=KINDS)
@@ -114,3 +116,10 @@ def test_system_programs_run_under_the_default_memory_limit(program):
         pytest.skip(f"{program} is not installed")
     outcome = sh(*PROGRAMS[program])
     assert outcome.stdout == "hi\n", outcome.stderr
+
+
+def test_a_package_that_the_task_holds_is_not_installed_too(kind):
+    task = Task("t", "", {"src/iniconfig/__init__.py": ""}, {})
+    with at_start(SandboxConfig(kind), task) as sandbox:
+        script = "python -P -c 'import iniconfig; print(iniconfig.__file__)'"
+        assert sandbox.run(["sh", "-c", script]).stdout.endswith("workspace/src/iniconfig/__init__.py\n")

@@ -123,3 +123,11 @@ def test_grade_gives_no_reward_for_an_error_and_names_a_bad_row(capsys, tmp_path
     assert (status, rows[0][:2]) == (1, (7, None)) and "no-such-compiler" in err
     status, rows, err = run_grade(capsys, tmp_path, {"id": "good", "files": {}}, {"id": "x", "files": {}})
     assert (status, rows) == (1, []) and "s.jsonl, line 2: there is no task 'x'" in err
+
+
+@pytest.mark.parametrize("expected", [["a", "b"], ["b"], ["a", "typo"]])
+def test_the_test_that_a_solution_fails_is_named(capsys, tmp_path, expected):
+    tests = {"t.py": "import calc\ndef test_a(): assert calc.add(1, 1) == 2\ndef test_b(): assert False\n"}
+    row = GOOD | {"cases": None, "tests": tests, "expected": [f"t.py::test_{name}" for name in expected]}
+    out = run_check(capsys, tmp_path, row)[1]
+    assert f"{'NOT RUN' if 'typo' in expected else 'FAILED'} t.py::test_{expected[-1]}" in out

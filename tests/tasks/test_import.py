@@ -250,3 +250,11 @@ def test_the_public_sets(imported, name, count, with_cases):
     tasks = imported((DATA / name).read_bytes())
     assert (len(tasks), sum(bool(task.cases) for task in tasks)) == (count, with_cases)
     assert rewards(tasks[1], tasks[1].files["solution.py"]) == [1, 0]
+
+
+@pytest.mark.parametrize("spell", [list, json.dumps])
+def test_the_extra_inputs_of_humaneval_plus_are_used(imported, spell):
+    [task] = imported(HUMANEVAL | {"base_input": spell([[-4]]), "plus_input": spell([[0.1], [7]]), "atol": 0})
+    bodies = "-8", "2 * x + 1e-3 * (x == 0.1)", "x * 0.2 * 10"
+    found = [grade(task, {"solution.py": f"def double(x): return {body}"}, SANDBOX).reward for body in bodies]
+    assert found == [0, 0, 1]

@@ -3,6 +3,7 @@
 from __future__ import annotations
 
 import os
+import sys
 from collections.abc import Callable
 
 from .scene import Scene
@@ -27,6 +28,8 @@ def pytest_configure(config: Any) -> None:
     if others:
         os.environ[_PLUGINS] = ",".join(others)
     if _offered:
+        # Before pytest turns unittest's skip into its own, and loses where it came from.
+        sys.modules["pytest"].hookimpl(tryfirst=True)(Recorder.pytest_runtest_makereport)
         config.pluginmanager.register(_offered.pop())
 
 
