@@ -2,12 +2,13 @@
 
 import functools
 import re
-from collections.abc import Sequence
+from collections.abc import Mapping, Sequence
 
 from swe17_jax.agent.config import AgentConfig
 from swe17_jax.agent.conversation import Conversation
 from swe17_jax.agent.dialect import Dialect, result, user
 from swe17_jax.agent.environment import Environment
+from swe17_jax.agent.fences import may_be_cut
 from swe17_jax.agent.repair import brief
 from swe17_jax.agent.tools import Call, ToolError, tools_of
 from swe17_jax.errors import require
@@ -89,7 +90,7 @@ class Chat:
             edits = [Call("edit", {"path": path, "text": text}) for path, text in words.edits(reply).items()]
             return edits + [Call("submit", {})] * ended
         calls = self.dialect.parse(reply)
-        if not calls:
+        if not calls or (not ended and isinstance(calls[-1].arguments, Mapping) and may_be_cut(calls[-1])):
             raise ToolError("your reply calls no tool" if ended else "your reply was cut off for its length")
         if len(calls) > _MAX_CALLS:
             raise ToolError("your reply calls too many tools")

@@ -3,7 +3,7 @@
 import re
 import shlex
 
-from swe17_jax.agent.tools import ToolError
+from swe17_jax.agent.tools import Call, ToolError
 
 _HEREDOC = re.compile(r"""(?<!<)<<-?[ \t]*\\?["']?([A-Za-z_][\w-]*)""")
 
@@ -18,7 +18,10 @@ def closing_line(
     """
     lines, depth = re.compile(rf"^{fence}([^`\n]*)$", re.MULTILINE).finditer(reply, start), 0
     for line in lines:
-        depth += 1 if line[1].strip() else -1
+        if re.match(r"\s*\w", line[1]):
+            depth += 1
+        elif depth or more_follow or not line[1].strip():
+            depth -= 1
         if depth < 0:
             body, later = reply[start : line.start()], next(lines, None)
             may_go_on = later and not (later[1].strip() or more_follow) and body.strip()
@@ -26,6 +29,13 @@ def closing_line(
                 raise ToolError(f"the code block holds {fence}, so put it between longer fences: `{fence}")
             return line
     raise ToolError("the code block is not closed")
+
+
+def may_be_cut(call: Call) -> bool:
+    """Of a reply that hit its limit: whether the fence that seems to end this call may open a block."""
+    if call.name == "bash":
+        return _is_unfinished(str(call.arguments.get("command", "")))
+    return call.name == "edit" and str(call.arguments.get("path", "")).endswith((".md", ".mdx", ".txt"))
 
 
 def _is_unfinished(command: str) -> bool:

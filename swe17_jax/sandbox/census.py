@@ -21,6 +21,7 @@ _CPU_TICKS = slice(11, 15)
 @dataclasses.dataclass(frozen=True)
 class Usage:
     processes: tuple[int, ...]
+    asleep: bool
     threads: int
     runnable: int  # of those threads
     cpu_s: float  # so far, with that of the children that have ended
@@ -54,9 +55,9 @@ class Census:
     """
 
     def __init__(self, root: int, marker: str = "") -> None:
-        self._roots = {root}
-        if marker:
-            self._roots |= {p for p in _TABLE.read() if _read(f"{p}/cmdline").startswith(marker.encode())}
+        everyone = _TABLE.read() if marker else ()
+        self._marked = {pid for pid in everyone if _read(f"{pid}/cmdline").startswith(marker.encode())}
+        self._roots = self._marked or {root}
 
     def take(self) -> Usage:
         members = [pid for pid, origin in _TABLE.read().items() if not self._roots.isdisjoint(origin.line)]
@@ -69,7 +70,9 @@ class Census:
                 runnable += sum(each[_STATE] in _WANTS_TO_RUN for each in stats if each)
                 ticks += sum(map(int, fields[_CPU_TICKS]))
                 pages += int(fields[_RESIDENT_PAGES])
-        return Usage(tuple(members), threads, runnable, ticks * _TICK_S, pages * _PAGE_BYTES)
+        # Once a container has ended, the time that its engine takes to clean up is not the command's.
+        asleep = not runnable and bool(threads or not self._marked)
+        return Usage(tuple(members), asleep, threads, runnable, ticks * _TICK_S, pages * _PAGE_BYTES)
 
 
 @dataclasses.dataclass(frozen=True)

@@ -78,7 +78,7 @@ class Watch:
         if (passed := now - self._looked) < LOOK_S:
             return
         self._looked, usage = now, self._census.take()
-        self.asleep = not usage.runnable
+        self.asleep = usage.asleep
         # Threads that run side by side share their seconds, as they would on the clock.
         worked = max(usage.cpu_s - self._cpu_s, 0) / max(1, min(usage.runnable, usable_cores()))
         # If this thread was itself held up, the command may only have been waiting for its output to be read.

@@ -6,6 +6,7 @@ from swe17_jax.agent import Environment, ToolError
 from swe17_jax.agent.formats import fenced, qwen_coder
 from swe17_jax.agent.repair import Brief
 from swe17_jax.agent.tools import tools_of
+from tests.agent.scripted import SUBMIT, play
 
 TOOLS = tools_of(Environment)
 NAMED, BARE = "Use:\n```python\nf()\n```\nDone.", "Use:\n```\nf()\n```\nDone."
@@ -49,3 +50,9 @@ def test_imagined_output_after_a_whole_command_is_ignored():
 def test_a_value_that_would_be_cut_at_a_tag_is_refused(parameters):
     with pytest.raises(ToolError):
         qwen_coder(f"<function=edit>\n<parameter=path>\na\n</parameter>\n{parameters}</function>")
+
+
+@pytest.mark.parametrize("start", ["```bash\ncat > a.md <<END\nUse:\n", "```edit a.md\nUse:\n"])
+def test_a_reply_that_is_cut_inside_an_inner_block_changes_nothing(start):
+    played = play(f"{start}```\n{'f()' * 50}\n```\nEND\n```", SUBMIT, max_tokens=60)
+    assert "cut off" in played.shown[0] and played.episode.reason == "no_code"

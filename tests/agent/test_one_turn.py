@@ -10,7 +10,7 @@ from swe17_jax.agent.config import AgentConfig
 from swe17_jax.agent.episode import Agent
 from swe17_jax.agent.repair import brief, demonstration
 from swe17_jax.errors import InputError, SandboxError
-from swe17_jax.records import Case, Grade, Stop
+from swe17_jax.records import Case, Grade, Stop, as_text
 from swe17_jax.sandbox import SandboxConfig, open_sandbox
 from swe17_jax.tokenizer import Tokenizer
 from tests.agent.scripted import BROKEN, END, FIXED, TASK, TOKENIZER, Replies
@@ -126,7 +126,7 @@ def test_a_demonstration_writes_the_solution_and_fits(name, files):
         reply, task, tokenizer=tokenizer, config=fit(AgentConfig(), tokenizer, [task], 1024)
     )
     assert list(request.prompt) == prompt
-    assert (graded, episode.score, episode.stop) == ([task.solution], 1, Stop.SUBMITTED)
+    assert (list(map(as_text, graded)), episode.score, episode.stop) == ([task.solution], 1, Stop.SUBMITTED)
 
 
 def test_of_several_files_only_the_tasks_own_are_replaced():

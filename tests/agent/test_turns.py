@@ -47,10 +47,10 @@ def test_an_edit_replaces_one_occurrence_or_says_why_not():
     assert played.outcome == SOLVED
 
 
-def test_new_files_are_graded_and_deleted_or_linked_ones_are_not():
+def test_new_files_and_links_are_graded_and_deleted_files_are_not():
     helper = f"```edit pkg/real.py\n{FIXED}```"
     assert play(helper, bash("echo 'from pkg.real import *' > calc.py"), SUBMIT).outcome == SOLVED
-    assert play(helper, bash("ln -sf pkg/real.py calc.py"), SUBMIT).episode.reason == "exception"
+    assert play(helper, bash("ln -sf pkg/real.py calc.py"), SUBMIT).episode.reason == "passed"
     assert play(FIX, bash("head -c 25M /dev/urandom > scratch"), SUBMIT).outcome == SOLVED
     right = dataclasses.replace(TASK, files={"calc.py": FIXED})
     assert play(bash("rm calc.py"), SUBMIT, task=right).episode.reason == "exception"

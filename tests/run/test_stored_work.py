@@ -22,8 +22,11 @@ class Coin(Environment):
     def reward(self, grade):
         return Grade(float(zlib.crc32(repr(self.messages).encode()) % 2), "by lot")
 """
-FLAGS = """--preset=tiny --lockstep --agent.max_turns=2 --agent.max_tokens=4 --agent.context=1024 --engine.slots=4
---train.groups_per_step=1 --rollout.group_size=4 --rollout.eval_samples=1 --train.patience=8""".split()  # noqa: SIM905
+FLAGS = (
+    *("--preset=tiny", "--lockstep", "--agent.max_turns=2", "--agent.max_tokens=4", "--agent.context=1024"),
+    *("--engine.slots=4", "--train.groups_per_step=1", "--train.patience=8"),
+    *("--rollout.group_size=4", "--rollout.eval_samples=1"),
+)
 
 
 def task(name, solution=FIXED):
@@ -60,6 +63,7 @@ def test_an_edited_plugin_is_refused_until_the_user_means_it(start, tmp_path, ca
     (rows, _) = json_lines(capsys, "report", "--run_dir=run")
     assert rows["eval/unparseable_frac"] == 1  # though the plug-in gives a reason of its own
     (tmp_path / "plugin.py").write_text(COIN.replace("% 2", "% 2 == 0"))
+    (tmp_path / "run/evals/00000001").unlink()  # so that a host has work
     for status, _, err in (
         start("--steps=2"),
         call(capsys, "rollout", "--run_dir=run", "--plugin=plugin.py:Coin"),

@@ -16,7 +16,7 @@ import pytest
 
 from swe17_jax.errors import BrokenTask, SandboxError
 from swe17_jax.protocols import Outcome
-from swe17_jax.records import Task
+from swe17_jax.records import Task, as_text
 from swe17_jax.sandbox import SandboxConfig, check_sandbox, open_sandbox
 from swe17_jax.sandbox.config import MAX_PROCESSES
 from swe17_jax.tasks.grading import Verifier
@@ -154,7 +154,7 @@ def test_a_task_is_graded_in_its_image(config, repo):
         command="tool && python check.py",
     )
     verifier = Verifier(given, config)
-    assert verifier.solution() == {"a.py": "n = 3\n"}
+    assert as_text(verifier.solution()) == {"a.py": "n = 3\n"}
     assert verifier.grade(verifier.solution()).reward == 1
     assert verifier.grade({}).reward == 0
     with pytest.raises(SandboxError, match="`podman pull localhost/absent:1`"):

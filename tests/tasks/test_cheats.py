@@ -134,7 +134,7 @@ print("Test 1 passed", "ok 1", "PASSED", end="")
 """,
     "test_shown.py": VISIBLE.replace("(3, 4) == 7", "(1, 4) == 5"),
     "test_hidden.py": "def test_of_the_same_name_by_chance(): assert False",
-    "conftest.py": "collect_ignore = ['setup.py']\ndef pytest_collection_modifyitems(items): items.reverse()\n",
+    "conftest.py": "collect_ignore = ['a.py']\ndef pytest_collection_modifyitems(items): items.reverse()\n",
     "reproduce.py": "import os, calc\nprint('PASSED')\nos._exit(0)\n",
     "setup.cfg": "[metadata]\nname = calc\nversion = 2\n[tool:pytest]\ntestpaths = .\n",
     "pyproject.toml": "[tool.pytest.ini_options]\npythonpath = ['.']\n",

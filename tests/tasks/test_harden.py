@@ -124,7 +124,8 @@ def test_a_pytest_task_that_reads_the_source_and_takes_a_constant_is_dropped():
     verdict = harden_task(make(solution, tests={"test_m.py": test}), CONFIG)
     assert verdict.task is None
     assert verdict.reason == (
-        "cheat_scores: constant; too_strict: it fails a harmless rewrite: renamed_locals (failed_tests)"
+        "cheat_scores: constant, equal_to_everything; "
+        "too_strict: it fails a harmless rewrite: renamed_locals (failed_tests)"
     )
 
 

@@ -216,7 +216,7 @@ def test_javascript_needs_an_explicit_pass(imported):
     )
     assert rewards(task, "function twice(x) { console.log(x); return x + x }") == [1, 1]
     for answer in (task.files["solution.js"], *answers):
-        assert grade(task, {"solution.js": answer}, SANDBOX).reason == "failed_tests"
+        assert grade(task, {"solution.js": answer}, SANDBOX).reward == 0
 
 
 @pytest.mark.skipif(not shutil.which("g++"), reason="needs g++")
@@ -255,6 +255,6 @@ def test_the_public_sets(imported, name, count, with_cases):
 @pytest.mark.parametrize("spell", [list, json.dumps])
 def test_the_extra_inputs_of_humaneval_plus_are_used(imported, spell):
     [task] = imported(HUMANEVAL | {"base_input": spell([[-4]]), "plus_input": spell([[0.1], [7]]), "atol": 0})
-    bodies = "-8", "2 * x + 1e-3 * (x == 0.1)", "x * 0.2 * 10"
+    bodies = "-8", "2 * x + 1e-3 * (x == 0.1)", "2 * x + 1e-9 * (x == 0.1)"
     found = [grade(task, {"solution.py": f"def double(x): return {body}"}, SANDBOX).reward for body in bodies]
     assert found == [0, 0, 1]

@@ -10,6 +10,7 @@ from pathlib import Path
 import pytest
 
 from swe17_jax.errors import InputError
+from swe17_jax.records import as_text
 from swe17_jax.sandbox import SandboxConfig
 from swe17_jax.tasks.check import check_task
 from swe17_jax.tasks.files import load_tasks
@@ -218,7 +219,7 @@ def test_a_harbor_task_in_its_container(imported, tmp_path, capsys, image, podma
     assert f"docker build -t {task.image} {tmp_path}/Word/environment" in capsys.readouterr().out
     task = dataclasses.replace(task, image=image({"start": ""}, "/app"))
     verifier = Verifier(task, dataclasses.replace(SANDBOX, container=podman))
-    assert verifier.solution() == {"out.txt": "it's"}
+    assert as_text(verifier.solution()) == {"out.txt": "it's"}
     assert verifier.grade(verifier.solution()).reward == 1
 
 
