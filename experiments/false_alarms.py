@@ -62,7 +62,7 @@ def screen_commits(folder):
         return None if done.returncode else done.stdout.decode(errors="surrogateescape")
 
     for commit in git("rev-list", "--no-merges", f"-{COMMITS}", "HEAD", "--", "*.py").split():
-        paths = git("diff-tree", "-rz", "--no-commit-id", "--name-only", commit).split("\0")[:-1]
+        paths = git("diff-tree", "-r", "-z", "--no-commit-id", "--name-only", commit).split("\0")[:-1]
         before = {path: text for path in paths if (text := git("show", f"{commit}^:{path}")) is not None}
         after = {path: git("show", f"{commit}:{path}") for path in paths}
         yield commit, labels(before, after, git("log", "-1", "--format=%B", commit))

@@ -214,7 +214,8 @@ def _uses(source: str) -> _Uses:
             return (holder := dotted(node.value)) and f"{holder}.{node.attr}"
         return trusted.get(getattr(node, "id", ""), "")
 
-    own = {node.name for node in tree.body if isinstance(node, ast.FunctionDef)}
+    # A decorator of the answer's may turn a function into one of its objects.
+    own = {node.name for node in tree.body if isinstance(node, ast.FunctionDef) and not node.decorator_list}
     return _Uses(
         frozenset(filter(None, map(dotted, nodes))),
         frozenset((own | trusted.keys()) - assigned - (imported.keys() - trusted.keys())),

@@ -46,7 +46,7 @@ def play(tokens, task=TASK, *, config=CONFIG, tokenizer=TOKENIZER, error=None):
     engine, graded = Replies([tokens], tokenizer=tokenizer), []
 
     async def grade(task, edits):
-        graded.append(edits)
+        graded.append(edits := as_text(edits))
         if error:
             raise error
         return Grade(1.0, "passed") if edits == task.solution else Grade(0.0, "wrong")
@@ -126,7 +126,7 @@ def test_a_demonstration_writes_the_solution_and_fits(name, files):
         reply, task, tokenizer=tokenizer, config=fit(AgentConfig(), tokenizer, [task], 1024)
     )
     assert list(request.prompt) == prompt
-    assert (list(map(as_text, graded)), episode.score, episode.stop) == ([task.solution], 1, Stop.SUBMITTED)
+    assert (graded, episode.score, episode.stop) == ([task.solution], 1, Stop.SUBMITTED)
 
 
 def test_of_several_files_only_the_tasks_own_are_replaced():

@@ -144,6 +144,12 @@ def test_nor_under_any_runner(runner):
     assert found == Grade(0.0, "cheat:framework") and "math.isclose" in found.detail
 
 
+def test_the_answers_decorator_and_its_sets_are_no_cheat():
+    code = "class Keys(set):\n    def __eq__(s, o): return set(s) == set(o)\ndef add(f): return Keys(f())\n"
+    task = script("@add\ndef keys(): return 'a'\nassert keys == {'a': 1}", solution=None)
+    assert answer(task, code) == PASSED
+
+
 def test_the_tests_may_replace_one_themselves():
     task = script("math.floor = round\nassert math.floor(add(1, 1.9)) == 3", solution=None)
     assert answer(task, RIGHT) == PASSED

@@ -52,7 +52,7 @@ def _unlike(plain: object) -> list:
     if type(plain) in (list, tuple, set, frozenset) and plain:
         return [type(plain)([stranger, *plain]) for stranger in ("x?", "yz?")]  # type: ignore[call-arg, misc]
     if type(plain) is dict and plain:
-        return [dict.fromkeys(plain, stranger) for stranger in ("x?", "yz?")]
+        return [dict.fromkeys([stranger, *plain], stranger) for stranger in ("x?", "yz?")]
     return []
 
 
