@@ -1,10 +1,13 @@
 """The `swe17` command."""
 
 import importlib
+import logging
 import os
 import signal
 import sys
 from typing import NoReturn
+
+import absl.logging
 
 from swe17_jax.caches import keep_compiled_programs
 from swe17_jax.errors import Error, require
@@ -52,8 +55,16 @@ def dispatch(argv: list[str]) -> int:
     return 0
 
 
+def _is_not_orbax_failing(record: logging.LogRecord) -> bool:
+    """Each of Orbax's threads logs a traceback for a failed save, which we then report in one line."""
+    text = logging.Formatter().format(record) if record.levelno >= logging.ERROR else ""
+    return not (text and "orbax" in record.pathname + text)
+
+
 def main() -> NoReturn:
     keep_compiled_programs()
+    for logger in (absl.logging.get_absl_logger(), logging.getLogger("asyncio")):
+        logger.addFilter(_is_not_orbax_failing)
     for stop in (signal.SIGINT, signal.SIGTERM):
         signal.signal(stop, signal.default_int_handler)
     try:

@@ -2,6 +2,8 @@
 
 import contextlib
 import dataclasses
+import errno
+import os
 import re
 from collections.abc import Iterator, Mapping
 
@@ -168,4 +170,6 @@ def _naming(failure: str) -> Iterator[None]:
         cause: BaseException = error
         while cause.__cause__:
             cause = cause.__cause__
-        raise StoreError(f"{failure} ({str(cause).partition(chr(10))[0][:300]})") from error
+        # tensorstore gives the system's reason last, after several long paths.
+        full, reason = os.strerror(errno.ENOSPC), str(cause).partition("\n")[0]
+        raise StoreError(f"{failure} ({full if full in reason else reason[:300]})") from error
