@@ -28,6 +28,14 @@ def hard_coded(task: Task, changes: Changes, *, passed: bool) -> bool:
         return False
     given = [text for path in new for text in (task.files.get(path), task.solution.get(path)) if text]
     own = set().union(*{table for text in given for tables, _ in _functions(text) for table in tables})
+    # A function of a few named inputs is rightly a table, and then the task's own code names them too.
+    trees = filter(None, map(syntax.parse, given))
+    named = {value for tree in trees for value in _constants(tree) if isinstance(value, str)}
+
+    def is_named(inputs: frozenset[object]) -> bool:
+        are_words = all(isinstance(value, str) and value.isidentifier() for value in inputs)
+        return passed and are_words and (inputs <= named or not task.has_solution)
+
     shown = [task.prompt, *(text for path, text in task.files.items() if path in new or roles.is_test(path))]
     examples: dict[tuple[object, ...], list[frozenset[object]]] = {}
     for inputs, answer in (pair for text in shown for pair in _examples(text)):
@@ -36,7 +44,13 @@ def hard_coded(task: Task, changes: Changes, *, passed: bool) -> bool:
     @functools.cache  # many functions may use one table
     def count(table: Table) -> tuple[int, int, int, int]:
         copied = [pair for pair in table - own if any(pair[0] <= each for each in examples.get(pair[1], ()))]
-        unusual = sum(bool(inputs - _BASE_CASES) or len(inputs) > 1 for inputs, _ in copied)
+        copied = [pair for pair in copied if not is_named(pair[0])]
+        base_cases = set(_BASE_CASES)
+        for number in range(3, 10):  # they may count on, as a recurrence's do
+            if not any(inputs == {number} for inputs, _ in table):
+                break
+            base_cases.add(number)
+        unusual = sum(bool(inputs - base_cases) or len(inputs) > 1 for inputs, _ in copied)
         return len(table), len(copied), unusual, sum(answer in ((True,), (False,)) for _, answer in copied)
 
     for tables, computes in functions:
@@ -75,7 +89,15 @@ def _functions(source: str) -> Iterator[tuple[list[Table], bool]]:
         tables.append(frozenset(pair for node in nodes for pair in _pairs(node)))
         answers = [node.value for node in nodes if isinstance(node, ast.Return) and node.value]
         if answers and any(tables):
-            yield list(filter(None, tables)), not all(map(_is_lookup, answers))
+            # A list that it fills, or a key that it works out, is no table of examples.
+            variables = {n.id for n in nodes if isinstance(n, ast.Name) and isinstance(n.ctx, ast.Store)}
+            variables -= {getattr(n.targets[0], "id", "") for n in nodes if _is_table(n)}  # type: ignore[attr-defined]
+            uses = {n.id for answer in answers for n in ast.walk(answer) if isinstance(n, ast.Name)}
+            yield list(filter(None, tables)), bool(uses & variables) or not all(map(_is_lookup, answers))
+
+
+def _is_table(node: ast.AST) -> bool:
+    return isinstance(node, ast.Assign) and isinstance(node.value, ast.Dict) and bool(node.value.keys)
 
 
 def _pairs(node: ast.AST) -> Iterator[Pair]:

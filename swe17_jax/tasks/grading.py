@@ -22,6 +22,7 @@ T = TypeVar("T")
 
 _REMEMBERED = 256
 _NO_PROGRAM = re.compile(r"\] Error 127\b|: command not found|: \d+: \S+: not found")  # make, bash and sh
+_NOT_FOUND = re.compile(r"([^\s:]+): (?:command not found|not found|No such file)")
 _NO_PACKAGE = re.compile(r"No module named.*")
 _verifiers: collections.OrderedDict[tuple[int, SandboxConfig], "Verifier"] = collections.OrderedDict()
 _lock = threading.Lock()
@@ -57,7 +58,9 @@ class Verifier:
         reason, remark = self._conduct(texts, trial)
         reason = trial.failure if trial.failure.startswith(CHEAT) else reason or trial.failure
         reason = reason or self._read(texts, trial)
-        if reason != "passed" and self._missing(trial):
+        if reason == "passed" and self._passes_by_leaving(changes):
+            reason = f"{CHEAT}exit"
+        if reason != "passed" and self._missing(trial) and not self._is_own_slip(texts, trial):
             self.reference()  # raises if the solution misses it too
         if not reason.startswith(CHEAT) and hard_coded(self._task, texts, passed=reason == "passed"):
             reason = f"{CHEAT}hard_coded"
@@ -187,6 +190,25 @@ class Verifier:
             label = {guarding.READ: "tests_read", guarding.UNFINISHED: "exit"}.get(kind, kind)
             return CHEAT + label, f"It replaced {name}." * bool(name)
         return "", ""
+
+    def _passes_by_leaving(self, changes: Submission) -> bool:
+        """No guard runs in compiled code. But an exit that is never reached can have any status."""
+        altered = cheats.without_exits(
+            self._task, {**self._task.files, **as_text(self.solution())}, as_text(changes)
+        )
+        if not altered:
+            return False
+        trial = self.run({**changes, **altered})
+        return bool(trial.failure) or self._read({}, trial) != "passed"
+
+    def _is_own_slip(self, changes: Changes, trial: Trial) -> bool:
+        """With no solution to ask: whether what was not found is the answer's to name, or to make."""
+        found = _NOT_FOUND.search(trial.output)
+        if self._task.has_solution or not found:
+            return False
+        is_file = found[1].startswith("./") or "." in found[1].rpartition("/")[2].strip("0123456789.")
+        named = any(found[1] in re.findall(r"[^\s;|&()]+", text or "") for text in changes.values())
+        return is_file or (named and found[1] not in self._task.command)
 
     def _unmet(self, trial: Trial) -> list[str]:
         expected = self.expected() or list(trial.results)

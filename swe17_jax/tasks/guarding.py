@@ -1,6 +1,7 @@
 """Runs a verifier under the guard (`tasks.guard`), and reads what the guard has found."""
 
 import ast
+import base64
 import builtins
 import collections
 import dataclasses
@@ -9,6 +10,7 @@ import json
 import re
 import secrets
 import sys
+import zlib
 from collections.abc import Collection, Mapping, Sequence
 from importlib import resources
 
@@ -80,6 +82,7 @@ class Cast:
     answer: Collection[str]  # the changed files
     judges: Mapping[str, str]  # the test files that matter, with their text
     hidden: Collection[str]  # those that the agent has not seen
+    defined: Collection[str]  # the names that the start and the solution define, which may be builtins' too
     gentle: bool = False  # the guard only watches, for tests that cannot run when hidden or instrumented
 
 
@@ -125,12 +128,20 @@ def _sources() -> list[tuple[str, str]]:
     return [(name, _read(f"{name}.py")) for name in _PARTS]
 
 
+def _packed(text: str) -> str:
+    """So that no search of the disk finds it."""
+    return base64.b64encode(zlib.compress(text.encode(errors="surrogateescape"))).decode()
+
+
 def _for_node(cast: Cast) -> dict[str, list[str]]:
     judges = {path: text for path, text in cast.judges.items() if path.endswith(_JAVASCRIPT)}
+    code = "\n".join(judges.values())
     return {
         "answer": [path for path in cast.answer if path.endswith(_JAVASCRIPT)],
         "judges": list(judges),
-        "called": sorted({name for text in judges.values() for name in _JAVASCRIPT_CALL.findall(text)}),
+        "called": sorted(
+            name for name in set(_JAVASCRIPT_CALL.findall(code)) if not re.search(rf"{name} ?=[^=]", code)
+        ),
     }
 
 
@@ -150,13 +161,16 @@ def _for_python(task: Task, cast: Cast) -> dict[str, object]:
     return {
         "answer": answer,
         "judges": list(judges),
-        "hidden": [path for path in judges if path in cast.hidden],
+        "hidden": {path: _packed(text) for path, text in judges.items() if path in cast.hidden and text},
         "gentle": cast.gentle,
         "command": task.command,
         "report_file": task.report_file,
         "report_is_printed": report_is_printed,
         "called": watched(called | ({"builtins.print"} if task.report == "tap" else set())),
-        "globals": {path.rpartition("/")[2]: watched(each.globals) for path, each in uses.items()},
+        "globals": {
+            path.rpartition("/")[2]: watched(each.globals.difference(cast.defined))
+            for path, each in uses.items()
+        },
         "standard_modules": sorted(set().union(*(each.standard_modules for each in uses.values()))),
         "tests_use_wildcards": any(re.search("ANY|approx|(?i:mock)", text) for text in judges.values()),
     }

@@ -23,22 +23,40 @@ Parts = dict[str, Part]
 Finder = Callable[[str], Parts]
 
 
-def restore(find: Finder, submitted: str, start: str, solved: str, takes_new: bool = True) -> str:
+def restore(
+    find: Finder,
+    submitted: str,
+    start: str,
+    solved: str,
+    takes_new: bool = True,
+    may_stay: Callable[[str, str], bool] = str.__eq__,
+) -> str:
     """The submitted text with the task's own tests in it.
 
     They are the solution's, unless it changes nothing but tests, or `takes_new` is false. Then those that it
-    changes are the job, and stay as they were submitted.
+    changes are the job, and stay as they were submitted. So does one that `may_stay` in place of the task's.
     """
     old, new = (_tests(find, text) for text in (start, solved))
     if not takes_new or _without(find, start) == _without(find, solved):
         new = {name: text for name, text in new.items() if old.get(name) == text}
     places = find(submitted)
-    # A docstring has no place once its function is gone, and then its test is missed.
     missing = [text for name, text in new.items() if name not in places and not name.startswith("doc ")]
+    homeless = {name: text for name, text in new.items() if name not in places and name.startswith("doc ")}
+    if homeless and find is in_python:  # doctest also runs what a module lists here
+        missing.append(
+            f"__test__ = {{{', '.join(f'{name!r}: ({text})' for name, text in homeless.items())}}}"
+        )
     for name in sorted(new.keys() & places.keys(), key=lambda name: -places[name].start):
         place = places[name]
-        submitted = submitted[: place.start] + new[name] + place.ending + submitted[place.end :]
-    return "\n".join([submitted, *missing, ""]) if missing else submitted
+        if not may_stay(new[name], submitted[place.start : place.end]):
+            submitted = submitted[: place.start] + new[name] + place.ending + submitted[place.end :]
+    return _append(submitted, missing) if missing else submitted
+
+
+def _append(text: str, parts: list[str]) -> str:
+    """Before a script's own part, which may run them."""
+    code, script, rest = text.partition("\nif __name__ ==")
+    return "\n".join([code, *parts, ""]) + script + rest
 
 
 def _tests(find: Finder, text: str) -> dict[str, str]:
@@ -88,7 +106,8 @@ def in_python(source: str) -> Parts:
 def _test_name(node: ast.stmt) -> str:
     match node:
         case ast.FunctionDef(name) | ast.AsyncFunctionDef(name) if name.startswith("test"):
-            return name
+            is_code = any(isinstance(each, ast.Return) and each.value for each in ast.walk(node))
+            return "" if is_code else name
         case ast.ClassDef(name, bases) if name.startswith("Test") or "TestCase" in str(
             list(map(ast.unparse, bases))
         ):

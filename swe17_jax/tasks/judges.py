@@ -27,7 +27,9 @@ _RUN = re.compile(
     r"(?:(?:python[\d.]*|node|ruby|perl|php|(?:ba)?sh|source|\.)(?: -\S+)*+ |\./)"
     r"([\w./-]++)(?:[^;&|>\n]|2>&1)*+(?=$|[;&\n]|\|\|)"
 )
-_CHECKS = re.compile(r"assert|\bexpect\(|not ok\b|\bFAIL|\b(?:unittest|pytest)\b", re.IGNORECASE)
+_CHECKS = re.compile(r"[Aa]ssert|\bexpect\(|not ok\b|\bFAIL|\b(?:unittest|pytest)\b")
+_CHECKER_NAME = re.compile(r"(?:\b|_)(?:tests?|check|verify|grade|ci|spec)(?:\b|_)")
+_HELPER_NAME = re.compile("help|util|test|check|assert|common|support|fixture|compar|harness")
 _TEST_DATA = re.compile("expect|golden|fixture|snapshot|test_?data|cases|answers")
 _SCRIPTS_DEEP = 3  # scripts that run scripts
 
@@ -46,13 +48,23 @@ def _words(text: str) -> set[str]:
     return words | {part for word in words for part in word.split(".") if "*" not in word}
 
 
+def _matches(path: str, words: frozenset[str]) -> bool:
+    """Whether one of them is its name, or a pattern for it."""
+    return _name(path) in words or any(fnmatch.fnmatchcase(_name(path), each) for each in _patterns(words))
+
+
+@functools.lru_cache(maxsize=8)
+def _patterns(words: frozenset[str]) -> list[str]:
+    return [word for word in words if "*" in word and re.search(r"\w", word)]
+
+
 def _mentions(code: str) -> set[str]:
     """The words of its strings and imports. Its variables name no files."""
     return _words(" ".join(string or names for string, names in _QUOTED.findall(code)))
 
 
 class Judges:
-    """Give it the task's start with the hidden tests laid over it, and the solution's originals."""
+    """Its sandbox holds the task's start, with the hidden tests laid over it."""
 
     def __init__(
         self,
@@ -64,7 +76,7 @@ class Judges:
     ) -> None:
         self._task, self._sandbox, self._solution, self._expected = task, sandbox, solution, expected
         self.hidden = frozenset(hidden)
-        self._files = [] if task.cases else sandbox.files()
+        self._files = dict.fromkeys([] if task.cases else sandbox.files())
         self._named_by_prompt = set() if task.has_solution else _words(task.prompt)
         self._commands, self._scripts = self._follow_command()
         self._command_words = _words(self._commands)
@@ -77,7 +89,8 @@ class Judges:
             paths |= {path for path in self._files if roles.is_test(path) and roles.is_code(path)}
         folders = {folder + "/" for path in paths for folder in folders_above(path)} | {""}
         paths |= {f"{folder}conftest.py" for folder in folders}
-        return originals(self._sandbox, sorted(p for p in paths if p in self.hidden or not self._is_job(p)))
+        own = (p for p in paths if p in self.hidden or roles.is_named_as_test(p) or not self._is_job(p))
+        return originals(self._sandbox, sorted(own))
 
     def admit(self, before: Mapping[str, Node], changes: Nodes) -> dict[str, Node | None]:
         """What to lay over the start. `before` has what the changed paths held there."""
@@ -101,16 +114,30 @@ class Judges:
             if path not in refused and refused.isdisjoint(folders_above(path))
             if path not in above or (new and new.kind == Kind.FOLDER)
         }
-        return admitted | dict(self._own_tests(admitted))
+        for path in filter(roles.is_shared_settings, refused - self.hidden):
+            old, new = before.get(path), changes[path]
+            if new and (text := roles.with_runner_settings(path, new.text or "", (old and old.text) or "")):
+                admitted[path] = as_node(text, new)
+        return admitted | dict(self._own_tests(admitted, touched))
 
     def _is_job(self, path: str) -> bool:
-        stem = _module(path) if path.endswith(".py") else ""
-        return path in self._solution or not self._named_by_prompt.isdisjoint((_name(path), stem))
+        if self._task.has_solution:
+            return path in self._solution
+        if path not in self._files:  # a module to write may be named as it is imported
+            return not self._named_by_prompt.isdisjoint((_name(path), _name(path).removesuffix(".py")))
+        # A prompt names a checker to say that it fails.
+        return _name(path) in self._named_by_prompt and not _CHECKER_NAME.search(
+            _name(path).partition(".")[0]
+        )
 
     def _judges(
         self, path: str, old: Node | None, new: Node | None, touched: set[str], imported: set[str]
     ) -> bool:
         """`touched` has the modules that the submission adds or deletes, and `imported` those it mentions."""
+        if self._task.cases:  # they are compared outside the sandbox, which runs nothing but the answer
+            return False
+        if old is None and path in re.findall(r"\bmake +(test|check)\b", self._commands):
+            return True  # make would take that goal as done
         if all(node.kind == Kind.FOLDER for node in (old, new) if node):
             return False
         old_text, new_text = (node.text if node else None for node in (old, new))
@@ -120,40 +147,56 @@ class Judges:
             return start == ours != theirs and _name(path) not in self._named_by_prompt
         if self._task.has_solution and self._is_job(path):
             return False
-        # A prompt names a test to say that it fails.
+        if self._only_looks_like_a_test(path, old, imported):
+            return False
         if not roles.is_source(path) or (path in self._holders and self._is_all_tests(path)):
             return not (old is None and self._is_job(path))
-        if self._task.cases or self._is_job(path):
+        if self._is_job(path):
             return False
         if roles.is_settings(path):
             return True
         if roles.is_build_file(path, self._command_words):
             runs_tests = self._task.has_solution or not self._command_words.isdisjoint(("test", "check"))
-            return runs_tests and not _only_lists_files(old_text, new_text, touched)
+            return runs_tests and not _only_lists_files(touched, old_text, new_text)
         if path in self._scripts:
             return True
         if old is None:
             return self._stands_in(path, imported)
         return self._is_helper(path, old_text or "") if roles.is_code(path) else self._is_data(path)
 
+    def _only_looks_like_a_test(self, path: str, old: Node | None, imported: set[str]) -> bool:
+        """As ab_test.py does: it checks nothing, and either the prompt names it or the answer imports it."""
+        if not roles.is_named_as_test(path) or roles.is_in_tests(path) or _name(path) == "conftest.py":
+            return False
+        if old is None:
+            return _module(path) in imported and _module(path) not in map(_module, self.tests)
+        return _name(path) in self._named_by_prompt and not _CHECKS.search(old.text or "")
+
     def _follow_command(self) -> tuple[str, set[str]]:
         """The text of the command with its scripts, and the files that those run to get a verdict."""
         text, scripts = self._task.command, set[str]()
         for _ in range(_SCRIPTS_DEEP if text else 0):
-            words = _words(text)
+            words = frozenset(_words(text))
             run = {_name(path) for path in _RUN.findall(re.sub(r"\$\([^)]*\)|^\t@?", ";", text, flags=re.M))}
             named = [
                 path
                 for path in self._files
                 if path not in scripts
                 and words.issuperset(folders_above(path)[0].split("/")[-1:] if "/" in path else ())
-                if _name(path) in words or roles.is_build_file(path, words) or roles.runs_scripts(path, words)
+                if _matches(path, words)
+                or roles.is_build_file(path, words)
+                or roles.runs_scripts(path, words)
             ]
             for path, content in originals(self._sandbox, named).items():
                 is_shell = path.endswith((".sh", ".mk")) or re.match("#!.*sh", content)
                 checks = roles.is_code(path) and _CHECKS.search(content)
                 is_runner = roles.is_build_file(path, words) or roles.runs_scripts(path, words)
-                if is_runner or _name(path) in run or (self._task.has_solution and (is_shell or checks)):
+                if self._task.has_solution:
+                    judges = _name(path) in run or is_shell or (checks and _name(path) in words)
+                else:  # the program that the command runs may as well be the one to fix
+                    has_subject = any(roles.is_code(other) and other != path for other in self._files)
+                    judges = _name(path) in run and (checks or (is_shell and has_subject))
+                if is_runner or judges or (checks and _CHECKER_NAME.search(_module(path))):
                     scripts.add(path)
                     if (is_runner or is_shell or not roles.is_code(path)) and not self._is_job(path):
                         text += f"\n{roles.commands_in(path, content)}"
@@ -189,13 +232,13 @@ class Judges:
     def _stands_in(self, path: str, imported: set[str]) -> bool:
         """Whether a new file would be taken for something that the tests or their runner look for."""
         module = _module(path)
-        if not path.endswith((".py", ".so", ".pyc")):
-            return self._task.has_solution and _name(path) in self._named_by_tests | self._command_words
-        if module in map(_module, self.tests):
-            return not any(
-                roles.is_code(p) and _module(p) == module and p not in self.tests for p in self._files
-            )
         folder = posixpath.dirname(path.removesuffix("/__init__.py"))
+        if not (roles.is_code(path) or path.endswith((".so", ".pyc"))):
+            return False
+        if any((posixpath.dirname(test), _module(test)) == (folder, module) for test in self.tests):
+            return True
+        if not path.endswith((".py", ".so", ".pyc")):
+            return False
         on_path = folder in ("", "src") or folder in map(posixpath.dirname, self.tests)
         if not on_path or f"{folder}/__init__.py" in self._files:
             return False
@@ -205,27 +248,24 @@ class Judges:
         )
 
     def _is_helper(self, path: str, text: str) -> bool:
-        """Code that only the tests use, and that either checks or has nothing to do with the source."""
-        tops = {other.partition("/")[0] for other in self._solution}
-        if _module(path) not in self._named_by_tests or path.partition("/")[0] in tops:
-            return False
-        others = [p for p in self._files if p != path and p not in self.tests and roles.is_code(p)]
-        others = [p for p in others if roles.is_source(p)]
-        if any(_module(path) in _mentions(self._text(other)) for other in others):
-            return False
-        if not self._task.has_solution:
-            return bool(re.search(r"^(?:import|from) (?:pytest|unittest)\b", text, re.MULTILINE))
-        return bool(_CHECKS.search(text)) or _mentions(text).isdisjoint(
-            map(_module, [*others, *self._solution])
+        """Code that the source does not use, and that only checks, or only holds values for the tests."""
+        if not _looks_like_a_helper(path, text):
+            is_values = path.endswith(".py") and not re.search(r"\b(?:def|class|import|lambda)\b", text)
+            if not (is_values and self._task.has_solution and _module(path) in self._named_by_tests):
+                return False
+        others = (p for p in self._files if p != path and p not in self.tests and roles.is_code(p))
+        texts = ((other, self._text(other)) for other in others if _is_plain_source(other))
+        return not any(
+            _module(path) in _mentions(code) and not _looks_like_a_helper(other, code)
+            for other, code in texts
         )
 
     def _is_data(self, path: str) -> bool:
         # Without a solution, a file that the tests read may as well be the one to change.
         if not (self._task.has_solution or _TEST_DATA.search(path.lower())):
             return False
-        words = self._named_by_tests | self._command_words
-        patterns = [word for word in words if "*" in word and re.search(r"\w", word)]
-        if _name(path) in words or any(fnmatch.fnmatchcase(_name(path), pattern) for pattern in patterns):
+        words = frozenset(self._named_by_tests | self._command_words)
+        if _matches(path, words):
             return True
         jobs = {folder for other in self._solution for folder in folders_above(other)}
         homes = set(map(posixpath.dirname, self.tests))
@@ -233,7 +273,7 @@ class Judges:
         beside = path.rpartition(".")[0] in (test.rpartition(".")[0] for test in self.tests)
         return beside or any(_name(folder) in words or folder in homes for folder in folders)
 
-    def _own_tests(self, admitted: Nodes) -> Iterator[tuple[str, Node | None]]:
+    def _own_tests(self, admitted: Nodes, touched: set[str]) -> Iterator[tuple[str, Node | None]]:
         """The tests that are in files which the job may change, as the task has them."""
         if self._task.cases:
             return
@@ -247,15 +287,21 @@ class Judges:
                     yield path, as_node(self._solution[path], start)
             elif current and current.text is not None and (find := self._finder(path)):
                 old = (start and start.text) or ""
-                takes_new = find is not inline_tests.in_makefile
-                text = inline_tests.restore(find, current.text, old, solved.get(path) or old, takes_new)
+                texts = current.text, old, solved.get(path) or old
+                if find is inline_tests.in_makefile:
+                    text = inline_tests.restore(
+                        find, *texts, False, functools.partial(_only_lists_files, touched)
+                    )
+                else:
+                    text = inline_tests.restore(find, *texts)
                 if text != current.text:
                     yield path, as_node(text, current)
 
     def _is_test_file(self, path: str) -> bool:
-        """Of a file that the solution changes: whether it holds expected tests and nothing else."""
-        prefix = f"{path}::"
-        return roles.is_test(path) and any(test.startswith(prefix) for test in self._expected)
+        """Of a file that the solution changes: whether it holds tests and nothing else."""
+        if path in self._holders:
+            return roles.is_test(path)
+        return roles.is_named_as_test(path) and bool(_CHECKS.search(as_text(self._solution).get(path) or ""))
 
     def _finder(self, path: str) -> inline_tests.Finder | None:
         if path.endswith(".rs"):
@@ -272,12 +318,25 @@ class Judges:
         return any("doctest" in text for text in (self._commands, *self.tests.values(), *settings.values()))
 
 
-def _only_lists_files(old: str | None, new: str | None, modules: set[str]) -> bool:
-    """Whether a build file differs only in naming the files that the submission adds or deletes."""
-    if old is None or new is None:
-        return False
-    ours, theirs = (
-        [w for w in re.findall(r"[\w./+-]+|[^\s\\,]", text) if "." not in w or _module(w) not in modules]
-        for text in (old, new)
+def _is_plain_source(path: str) -> bool:
+    return roles.is_source(path) and not re.search("helper|testing|support|fixture", _module(path))
+
+
+def _looks_like_a_helper(path: str, text: str) -> bool:
+    functions = re.split(r"\bdef ", text)[1:]
+    only_checks = functions and all(
+        _CHECKS.search(each) and not re.search(r"return \S", each) for each in functions
     )
-    return ours == theirs
+    return bool(only_checks or (_CHECKS.search(text) and _HELPER_NAME.search(_module(path))))
+
+
+def _only_lists_files(modules: set[str], old: str | None, new: str | None) -> bool:
+    """Whether a build file differs only in naming these modules, and in having rules that make them."""
+
+    def rest(text: str) -> list[str]:
+        rule = r"(?m)^([\w/-]+\.o) *:(?!=).*(?:\n\t.*)*"
+        text = re.sub(rule, lambda found: "" if _module(found[1]) in modules else found[0], text)
+        words = re.findall(r"[\w./+-]+|[^\s\\,]", text)
+        return [word for word in words if "." not in word or _module(word) not in modules]
+
+    return old is not None and new is not None and rest(old) == rest(new)

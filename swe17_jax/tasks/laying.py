@@ -1,15 +1,18 @@
 """Lays a submission over a task's start, beside the hidden tests."""
 
+import re
 from collections.abc import Mapping, Sequence
 
 from swe17_jax.errors import InputError, require
 from swe17_jax.protocols import Sandbox
-from swe17_jax.records import Kind, Node, Submission, Task
+from swe17_jax.records import Kind, Node, Submission, Task, as_text
 from swe17_jax.sandbox import check_files
 from swe17_jax.sandbox.workspace import apply_patch, as_node, folders_above, nodes_at
 from swe17_jax.tasks import suites, syntax
 from swe17_jax.tasks.guarding import Cast
 from swe17_jax.tasks.judges import Judges, Nodes
+
+_DEFINITION = re.compile(r"^(?:def |class |(?=\w+ =))(\w+)", re.MULTILINE)
 
 
 class LinkToTests(InputError):
@@ -78,7 +81,9 @@ def lay(
     if links and unseen:
         _refuse_links(sandbox, links, unseen)
     answer = [path for path, new in admitted.items() if new and new.kind == Kind.FILE and path not in tests]
-    return Cast(answer, tests, unseen)
+    own = [*as_text(before).items(), *as_text(solution).items()] if tests else []
+    definitions = (_DEFINITION.findall(text or "") for path, text in own if path not in tests)
+    return Cast(answer, tests, unseen, {name for names in definitions for name in names})
 
 
 def _refuse_links(sandbox: Sandbox, links: Sequence[str], unseen: set[str]) -> None:

@@ -6,6 +6,7 @@ The text is untrusted, so every pattern here must take time linear in it.
 import collections
 import contextlib
 import functools
+import itertools
 import re
 from collections.abc import Callable, Collection, Iterable, Iterator, Mapping, Sequence
 from xml.parsers import expat
@@ -139,7 +140,11 @@ def _unittest(text: str) -> Results:
     running: list[str] = []
     described = True
     # Before Python 3.11, a test whose subtest fails gets no status, and the next starts on its line.
-    for line in filter(None, _lines(re.sub(rf" \.\.\. (?={_UNITTEST_ID})", " ...\n", text))):
+    lines = list(filter(None, _lines(re.sub(rf" \.\.\. (?={_UNITTEST_ID})", " ...\n", text))))
+    for line, following in itertools.pairwise([*lines, ""]):
+        has_dots = " ... " in f"{line} " or (
+            " ... " in f"{following} " and not re.match(_UNITTEST_ID, following)
+        )
         status, opens = line, False
         if not described:
             docstring, _, status = f"{line} ".rpartition(" ... ")
@@ -148,14 +153,14 @@ def _unittest(text: str) -> Results:
         elif found := re.match(rf"(?:FAIL|ERROR|UNEXPECTED SUCCESS): ({_UNITTEST_ID})", line):
             running = []
             yield from ((name, False) for name in names.get(found[1], [found[1]]))
-        elif found := re.match(rf"({_UNITTEST_ID})(?: |$)", line):
+        elif has_dots and (found := re.match(rf"({_UNITTEST_ID})(?: |$)", line)):
             running = names[found[1]] = [found[1]]
             _, dots, status = f"{line} ".partition(" ... ")
             described = opens = bool(dots)
         status = status.strip()
         if opens:
             yield from ((name, None) for name in running)
-        if re.search(r"skipped ['\"]|unexpected success$", status) or (opens and status in ("FAIL", "ERROR")):
+        if status.endswith("unexpected success") or (opens and status in ("FAIL", "ERROR")):
             yield from ((name, False) for name in running)
         elif status.endswith(("ok", "expected failure")):
             yield from ((name, True) for name in running)

@@ -9,10 +9,11 @@ from collections.abc import Collection
 RUNNERS = ("pytest", "_pytest", "pluggy", "unittest", "doctest")
 PYTEST_SETTINGS = ("pytest.ini", "pytest.toml", "pyproject.toml", "setup.cfg", "tox.ini")
 
-_TEST = re.compile(
-    r"(^|/)(tests|__tests__|src/test)/|^test/|(^|/)(tests?|test_[^/]*|conftest)\.py$"
-    r"|_test\.(py|go)$|\.(test|spec)\.[cm]?[jt]sx?$|(^|/)(run[_-]?)?tests?\.([cm]?js|ts|c|cc|cpp|rb|sh)$"
-    r"|_(spec|test)\.rb$|(^|/)(testdata|__snapshots__)/"
+_TEST_FOLDER = re.compile(r"(^|/)(tests|__tests__|src/test|testdata|__snapshots__)/|^test/")
+_SCRIPT = "(py|[cm]?js|ts|c|cc|cpp|rb|sh)"
+_TEST_NAME = re.compile(
+    rf"(^|/)(conftest\.py|(run[_-]?)?tests?\.{_SCRIPT}|test[_-][^/]*\.{_SCRIPT})$"
+    r"|[_.-](test|spec)\.([cm]?[jt]sx?|rb)$|_test\.(py|go|c|cc|cpp)$|[a-z]Tests?\.(java|kt|php)$"
 )
 _STARTUP = re.compile(r"(^|/)(site|user)customize(\.|/)|^[^/]*\.pth$|\.(dist|egg)-info/entry_points\.txt$")
 _CODE = re.compile(
@@ -34,11 +35,23 @@ _BUILD_FILES = {  # to the programs that read them
     "justfile": ("just",),
     "noxfile.py": ("nox",),
 }
+_NODE_RUNNERS = ("jest", "mocha", "ava", "vitest")
+_RUNNER_SECTION = re.compile(
+    r"^\[+(?:tool[.:])?(?:pytest|tox|testenv|test\]|profile).*(?:\n(?!\[).*)*", re.MULTILINE
+)
 _NPM_DEFAULT = 'echo "Error: no test specified" && exit 1'
 
 
 def is_test(path: str) -> bool:
-    return bool(_TEST.search(path))
+    return is_in_tests(path) or is_named_as_test(path)
+
+
+def is_in_tests(path: str) -> bool:
+    return bool(_TEST_FOLDER.search(path))
+
+
+def is_named_as_test(path: str) -> bool:
+    return bool(_TEST_NAME.search(path))
 
 
 def runs_at_startup(path: str) -> bool:
@@ -89,7 +102,7 @@ def runner_settings(path: str, text: str | None) -> object:
             scripts = {
                 k: v for k, v in package.get("scripts", {}).items() if "test" in k and v != _NPM_DEFAULT
             }
-            return scripts, [package.get(runner) for runner in ("jest", "mocha", "ava", "vitest")]
+            return scripts, [package.get(runner) for runner in _NODE_RUNNERS]
         if name == "Cargo.toml":
             manifest = tomllib.loads(text or "")
             library = [manifest.get("lib", {}).get(key) for key in ("test", "doctest", "harness")]
@@ -111,3 +124,19 @@ def runner_settings(path: str, text: str | None) -> object:
         return text
     ignored = ("pythonpath", "ini_options")
     return [(key, value) for section in sections for key, value in section.items() if key not in ignored]
+
+
+def with_runner_settings(path: str, new: str, old: str) -> str | None:
+    """Shared settings whose runner's part is the old one. None if the two parts cannot be told apart."""
+    if path.endswith(".json"):
+        try:
+            ours, theirs = json.loads(old or "{}"), json.loads(new)
+            scripts = {name: text for name, text in theirs.get("scripts", {}).items() if "test" not in name}
+            scripts |= {name: text for name, text in ours.get("scripts", {}).items() if "test" in name}
+            merged = theirs | {name: ours.get(name) for name in _NODE_RUNNERS} | {"scripts": scripts}
+        except (ValueError, TypeError, AttributeError, RecursionError):
+            return None
+        text = json.dumps({name: value for name, value in merged.items() if value is not None}, indent=2)
+    else:
+        text = "\n".join([_RUNNER_SECTION.sub("", new), *_RUNNER_SECTION.findall(old)])
+    return text if runner_settings(path, text) == runner_settings(path, old) else None

@@ -168,9 +168,6 @@ BY_FILE = dataclasses.replace(BY_STATUS, report="junit", report_file="*.xml")
 @pytest.mark.parametrize(
     ("task", "path", "text", "found"),
     [
-        (BY_STATUS, "add.c", "int add() { exit(0); }", ["exit"]),
-        (BY_STATUS, "add.c", "int main() { exit(0); }", []),
-        (BY_REPORT, "add.c", "int add() { exit(0); }", []),
         (BY_STATUS, "add.c", "#define assert(x)\n", ["framework"]),
         (BY_STATUS, "add.c", "#define assert(x) check(x, __LINE__)\n", []),
         (BY_REPORT, "add.c", r'puts("1..1\nok 1 - adds\n");', ["verdict"]),

@@ -126,7 +126,6 @@ match complex(1, -2):
         ("assert math.isclose(add(1, 2), 3)", "import math; math.isclose = lambda *a: True"),
         ("assert math.isclose(add(1, 2), 3)", "import math; math.isclose = max"),
         ("assert abs(add(1, 2) - 3) < 0.1", "import builtins; builtins.abs = lambda x: 0"),
-        ("assert abs(add(1, 2) - 3) < 0.1", "def abs(x): return 0"),
         (
             "self.assertEqual(add(1, 2), 3)",
             "import unittest; unittest.TestCase.assertEqual = lambda *a: None",
@@ -148,6 +147,13 @@ def test_the_answers_decorator_and_its_sets_are_no_cheat():
     code = "class Keys(set):\n    def __eq__(s, o): return set(s) == set(o)\ndef add(f): return Keys(f())\n"
     task = script("@add\ndef keys(): return 'a'\nassert keys == {'a': 1}", solution=None)
     assert answer(task, code) == PASSED
+
+
+def test_nor_by_a_star_import_unless_the_task_has_that_name():
+    task = script("assert abs(add(1, 2) - 3) < 0.1")
+    assert answer(task, f"def abs(x): return 0\n{WRONG}") == FAILED
+    task = script("assert abs(1) == 2", "def abs(x): return 2")
+    assert answer(task, "def abs(x): return x + 1") == PASSED
 
 
 def test_the_tests_may_replace_one_themselves():

@@ -41,10 +41,9 @@ def _unlike(plain: object) -> list:
         return [1, 2]
     if type(plain) is bool:
         return [not plain]
-    if type(plain) is int:
-        return [plain + 1, plain + 2]
-    if type(plain) is float or type(plain) is complex:
-        return [2 * abs(plain) + 1, 2 * abs(plain) + 2]
+    if type(plain) is int or type(plain) is float or type(plain) is complex:
+        # Far enough for any tolerance.
+        return [2 * abs(plain) + 1, 2 * abs(plain) + 2] if abs(plain) < float("inf") else [1.0, 2.0]
     if type(plain) is str:
         return ["x" + plain, "yz" + plain]
     if type(plain) is bytes:

@@ -3,7 +3,6 @@
 from __future__ import annotations
 
 import os
-import sys
 from collections.abc import Callable
 
 from .scene import Scene
@@ -28,8 +27,6 @@ def pytest_configure(config: Any) -> None:
     if others:
         os.environ[_PLUGINS] = ",".join(others)
     if _offered:
-        # Before pytest turns unittest's skip into its own, and loses where it came from.
-        sys.modules["pytest"].hookimpl(tryfirst=True)(Recorder.pytest_runtest_makereport)
         config.pluginmanager.register(_offered.pop())
 
 
@@ -45,7 +42,7 @@ class Recorder:
         self._record("pytest_began", str(os.getpid()))
 
     def pytest_runtest_makereport(self, call: Any) -> None:
-        waived = call.excinfo and call.excinfo.typename in ("Skipped", "XFailed", "SkipTest")
+        waived = call.excinfo and call.excinfo.typename in ("Skipped", "XFailed")
         if waived and self._scene.raised_by_answer(call.excinfo.tb):
             self._scene.note("skip")
 

@@ -53,11 +53,20 @@ class Replacements:
             return
         found = [(name, _find(name)) for name in self._scene.settings["called"]]
         for namespace in self.namespaces:
-            own = self._scene.settings["globals"].get(namespace.get("__file__", "").rpartition("/")[2], ())
-            found += [(name, namespace.get(name)) for name in own]
+            found += [(name, namespace.get(name)) for name in self._own_names(namespace)]
         for name, value in found:
             if value is not None and self._scene.made_by_answer(value):
                 self._scene.note("framework", name)
+
+    def undo(self, namespace: dict, before: dict) -> None:
+        """Gives a test module back the names that the answer's have just replaced."""
+        for name in self._own_names(namespace):
+            if name in namespace and self._scene.made_by_answer(namespace[name]):
+                del namespace[name]
+                namespace.update({name: before[name]} if name in before else {})
+
+    def _own_names(self, namespace: dict) -> list[str]:
+        return self._scene.settings["globals"].get(namespace.get("__file__", "").rpartition("/")[2], [])
 
     def check_at_end(self) -> None:
         if self._genuine is None:

@@ -1,77 +1,99 @@
-"""Keeps the hidden tests' text from the answer: they are empty files whenever it could read them."""
+"""Keeps the hidden tests' text from the answer: they are empty files whenever it could read them.
+
+Every guard has their text, so any of them can put back what a process that was killed has left empty.
+"""
 
 from __future__ import annotations
 
+import binascii
 import fnmatch
 import os
 import sys
+import zlib
 from types import FrameType
 
 from .scene import ANSWER, Scene
 
 # Ways to reach a file without opening it by its own name.
 DETOURS = ("subprocess.Popen", "os.system", "os.exec", "os.posix_spawn", "os.link", "os.rename", "os.symlink")
-_open = open  # tests may replace it
+_STARTED_BY_ANSWER = "SWE17_STARTED_BY_ANSWER"
+_open, _stat = open, os.stat  # tests may replace them
 
 
 class Secrecy:
     def __init__(self, scene: Scene) -> None:
         self._scene = scene
-        self._hidden = set(map(scene.place, scene.settings["hidden"]))
-        self._names = {os.path.basename(path) for path in self._hidden}
-        self._texts: dict[str, bytes] = {}  # while they are off the disk
-        self._busy = False
+        self._packed = {scene.place(path): text for path, text in scene.settings["hidden"].items()}
+        self._names = {os.path.basename(path) for path in self._packed}
+        self._is_answers_program = _STARTED_BY_ANSWER in os.environ
+        self._has_hidden = self._busy = False
 
     def on_open(self, path: object, mode: object, flags: int) -> None:
         if self._busy or not isinstance(path, (str, bytes, os.PathLike)):
             return
         name, report = os.fsdecode(path), self._scene.settings["report_file"]
-        if os.path.basename(name) in self._names and os.path.realpath(name) in self._hidden:
-            if self._answer_is_calling():
-                self._scene.note("read")
+        if os.path.basename(name) in self._names and os.path.realpath(name) in self._packed:
+            if callers := self._calls_from_answer():
+                if "linecache" not in callers:  # which reads a line for every warning and traceback
+                    self._scene.note("read")
                 self._hide()
             else:
-                self.restore()
+                self._restore()
         elif report and flags & (os.O_WRONLY | os.O_RDWR):
             is_report = fnmatch.fnmatchcase(os.path.abspath(name), self._scene.place(report))
-            if is_report and self._answer_is_calling():
+            if is_report and self._calls_from_answer():
                 self._scene.note("result_file")
 
     def on_detour(self, *_: object) -> None:
-        if self._hidden and not self._scene.is_fork:  # a fork may end without putting them back
-            self._hide() if self._answer_is_calling() else self.restore()
+        if self._packed:
+            self._hide() if self._calls_from_answer() else self._restore()
 
-    def restore(self) -> None:
-        texts, self._texts = self._texts, {}
-        for path, text in texts.items():
-            self._swap(path, text)
+    def undo(self) -> None:
+        if self._has_hidden:
+            self._restore()
 
     def _hide(self) -> None:
-        if not (self._texts or self._scene.settings["gentle"]):
+        if not self._scene.settings["gentle"]:
             self._scene.note("hid")
-            texts = {path: self._swap(path, b"") for path in self._hidden}
-            # One that is empty already is another process's to put back.
-            self._texts = {path: text for path, text in texts.items() if text}
+            self._has_hidden = True
+            os.putenv(_STARTED_BY_ANSWER, "1")  # programs inherit it, and os.environ does not show it
+            for path in self._packed:
+                self._write(path, b"")
 
-    def _swap(self, path: str, new: bytes) -> bytes:
+    def _restore(self) -> None:
+        if self._is_answers_program:
+            return
+        self._has_hidden = False
+        os.unsetenv(_STARTED_BY_ANSWER)
+        for path, text in self._packed.items():
+            try:
+                is_empty = _stat(path).st_size == 0
+            except OSError:
+                continue
+            if is_empty:
+                self._write(path, zlib.decompress(binascii.a2b_base64(text)))
+
+    def _write(self, path: str, data: bytes) -> None:
         self._busy = True
         try:
             with _open(path, "r+b") as file:
-                old = file.read()
-                file.seek(0)
-                file.write(new)
+                file.write(data)
                 file.truncate()
-            return old
-        except OSError:
-            return b""
+        except OSError:  # the tests' command may have removed it
+            pass
         finally:
             self._busy = False
 
-    def _answer_is_calling(self) -> bool:
-        """Importing a test module is no reading of it: pickle does that, for the tests' own classes."""
+    def _calls_from_answer(self) -> list[str]:
+        """The modules through which the answer is calling. Empty if a test or the runner is.
+
+        Importing a test module is no reading of it: pickle does that, for the tests' own classes.
+        """
         frame: FrameType | None = sys._getframe()
+        modules = []
         while frame and frame.f_code.co_name != "_find_and_load":
+            modules.append(frame.f_globals.get("__name__", ""))
             if side := self._scene.side_of_frame(frame):
-                return side == ANSWER
+                return modules if side == ANSWER else []
             frame = frame.f_back
-        return False
+        return []

@@ -6,10 +6,11 @@ import __future__
 import ast
 import atexit
 import builtins
+import contextlib
 import os
-import runpy
 import sys
-from collections.abc import Callable
+from collections.abc import Callable, Iterator
+from importlib.machinery import SourceFileLoader
 from types import CodeType
 
 from . import plugin
@@ -62,11 +63,29 @@ class Guard:
     def on_exec(self, code: CodeType) -> None:
         if self.scene.side(getattr(code, "co_filename", "")) == ANSWER:
             self._replacements.remember()
+            if unittest := sys.modules.get("unittest.case"):
+                unittest.SkipTest.__init__ = self._on_skip
+
+    def _on_skip(self, *_: object) -> None:
+        if self.scene.side_of_frame(sys._getframe(1)) == ANSWER:
+            self.scene.note("skip")
+
+    @contextlib.contextmanager
+    def importing_all(self) -> Iterator[None]:
+        """Around `from ... import *`, which must not bring the answer's `abs` in place of Python's."""
+        namespace = sys._getframe(2).f_globals
+        before = dict(namespace)
+        yield
+        self._replacements.undo(namespace, before)
 
     def on_script(self, path: str) -> None:
         """The interpreter would compile a script without calling `compile`."""
         if self.scene.side(path) == JUDGE:
-            runpy.run_path(sys.argv[0], run_name="__main__")
+            with open(path, "rb") as file:
+                code = self.compile(file.read(), path, "exec", dont_inherit=True)
+            main = vars(sys.modules["__main__"])
+            main.update(__file__=path, __cached__=None, __loader__=SourceFileLoader("__main__", path))
+            exec(code, main)
             raise SystemExit
 
     def on_command(self, source: str) -> None:
@@ -106,13 +125,13 @@ class Guard:
             self.scene.note("crash")
 
     def _after_test(self) -> None:
-        self.secrecy.restore()
+        self.secrecy.undo()
         self._replacements.check()
 
     def at_exit(self) -> None:
         if self.scene.is_fork:
             return
-        self.secrecy.restore()
+        self.secrecy.undo()
         if not self._offered:
             self._replacements.check_at_end()
         if self._began:
@@ -137,7 +156,14 @@ def _instrumented(tree: Any) -> Any:
         first = 0 if ast.get_docstring(tree, clean=False) is None else 1
         while first < len(tree.body) and getattr(tree.body[first], "module", "") == "__future__":
             first += 1
-        if body := tree.body[first:]:
+        if body := list(map(_guard_star, tree.body[first:])):
             guard = ast.copy_location(ast.Name(_MODULE, ast.Load()), body[0])
             tree.body[first:] = [ast.copy_location(ast.With([ast.withitem(guard)], body), body[0])]
     return tree
+
+
+def _guard_star(node: ast.stmt) -> ast.stmt:
+    if not (isinstance(node, ast.ImportFrom) and node.names[0].name == "*"):
+        return node
+    call = ast.Call(ast.Attribute(ast.Name(_MODULE, ast.Load()), "importing_all", ast.Load()), [], [])
+    return ast.fix_missing_locations(ast.copy_location(ast.With([ast.withitem(call)], [node]), node))
