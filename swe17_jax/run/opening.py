@@ -171,7 +171,8 @@ def _with_plugin(fingerprints: dict[str, str], config: RunConfig) -> dict[str, s
     known = {"plugin_source": new["plugin_source"] if fingerprints.get("plugin") else ""} | fingerprints
     if not config.plugin_changed:
         check_plugin(known, config)
-        return fingerprints | {"plugin_source": new["plugin_source"]}
+        # A run that has no hash yet takes this one. Another class is refused by name, when it is to play.
+        return known if fingerprints.get("plugin") == new["plugin"] else fingerprints
     if known | new != known:
         say("The plug-in has changed: rewards and evaluations from here on may not compare with earlier ones")
     return fingerprints | new
