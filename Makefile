@@ -17,6 +17,7 @@ ablations: $(VENV)/.installed bubblewrap
 figures: $(VENV)/.installed
 	$(VENV)/bin/python -m experiments.ablations --draw
 	$(VENV)/bin/python experiments/plot_curve.py experiments/results/default.jsonl experiments/results/default.png
+	$(VENV)/bin/python experiments/plot_curve.py experiments/results/repo.jsonl experiments/results/repo.png
 
 # For example: make bench ARGS=muon_vs_optax
 bench: $(VENV)/.installed
