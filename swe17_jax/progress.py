@@ -34,13 +34,5 @@ class _Lines:
 def bar(description: str, total: int, **options: Any) -> tqdm:
     if sys.stderr.isatty():
         return tqdm(desc=description, total=total, mininterval=0.2, **options)
-    layout = "{desc}: {n_fmt}/{total_fmt} [{elapsed}<{remaining}{postfix}]"
-    return tqdm(
-        desc=description,
-        total=total,
-        mininterval=15,
-        maxinterval=40,
-        file=_Lines(),
-        bar_format=layout,
-        **options,
-    )
+    options.setdefault("bar_format", "{desc}: {n_fmt}/{total_fmt} [{elapsed}<{remaining}{postfix}]")
+    return tqdm(desc=description, total=total, mininterval=15, maxinterval=40, file=_Lines(), **options)
