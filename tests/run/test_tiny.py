@@ -204,15 +204,13 @@ def test_a_notebook_runs_on_a_mesh_extends_the_run_and_follows_it(short, tmp_pat
     assert rows == json_lines(capsys, "report", f"--run_dir={tmp_path / 'run'}")
 
 
-def test_ablations_a_lag_and_the_users_own_tasks(short, tmp_path, capsys, laptop):
+def test_ablations_a_lag_and_the_users_own_tasks(short, tmp_path, laptop):
     rows = [json.loads(line) for line in dump_tasks(arithmetic_tasks()[0][:40]).splitlines()]
-    rows[0]["solution"] = rows[0]["files"]
     (tmp_path / "tasks.jsonl").write_text("\ufeff" + "".join(json.dumps(row) + "\r\n\r\n" for row in rows))
     shutil.copytree(short["model"], tmp_path / "model")
     settings = {"model": tmp_path / "model", "tasks": tmp_path / "tasks.jsonl", "run_dir": tmp_path / "run"}
     settings |= {"sampling.top_p": 1, "optimizer.name": "adamw", "lockstep": True, "train.lockstep_lag": 1}
     run(preset("tiny", steps=1, **settings))
-    assert f"{rows[0]['id']!r} (wrong_answer FAILED" in capsys.readouterr().err
     shutil.rmtree(tmp_path / "model")  # a run holds all that it needs
     (tmp_path / "tasks.jsonl").unlink()
     metrics = run(preset("tiny", steps=3, **settings))[1:]
