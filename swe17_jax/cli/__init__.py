@@ -61,7 +61,14 @@ def _is_not_orbax_failing(record: logging.LogRecord) -> bool:
     return not (text and "orbax" in record.pathname + text)
 
 
+def _report_unraisable(failure: "sys.UnraisableHookArgs") -> None:
+    """After a failed save, tensorstore's other writes answer to a loop that Orbax has closed."""
+    if str(failure.exc_value) != "Event loop is closed":
+        sys.__unraisablehook__(failure)
+
+
 def main() -> NoReturn:
+    sys.unraisablehook = _report_unraisable
     keep_compiled_programs()
     for logger in (absl.logging.get_absl_logger(), logging.getLogger("asyncio")):
         logger.addFilter(_is_not_orbax_failing)
