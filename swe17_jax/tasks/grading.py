@@ -176,7 +176,7 @@ class Verifier:
     def _conduct(self, changes: Changes, trial: Trial) -> tuple[str, str]:
         """The reason that the guard's findings give for a score of 0, if any, and what was found."""
         found = trial.findings - {guarding.HID}
-        if not cheats.names_a_hidden_test(self._task, changes):
+        if guarding.READ in found and not cheats.names_a_hidden_test(self._task, changes):
             found -= {guarding.READ}
         # Tests that crash on a wrong answer are common, and fail without a look at the solution.
         if self._unmet(trial) and not trial.failure:
