@@ -16,8 +16,8 @@ ablations: $(VENV)/.installed bubblewrap
 
 figures: $(VENV)/.installed
 	$(VENV)/bin/python -m experiments.ablations --draw
-	$(VENV)/bin/python experiments/plot_curve.py experiments/results/default.jsonl experiments/results/default.png
-	$(VENV)/bin/python experiments/plot_curve.py experiments/results/repo.jsonl experiments/results/repo.png
+	$(VENV)/bin/python experiments/measurements/plot_curve.py experiments/results/default.jsonl experiments/results/default.png
+	$(VENV)/bin/python experiments/measurements/plot_curve.py experiments/results/repo.jsonl experiments/results/repo.png
 
 # For example: make bench ARGS=muon_vs_optax
 bench: $(VENV)/.installed
@@ -33,7 +33,7 @@ test-slow: $(VENV)/.installed-test bubblewrap
 # Against a real server, on loopback.
 test-vllm: $(VENV)/.installed-test bubblewrap
 	experiments/bench/peers/install.sh vllm .bench/vllm
-	$(VENV)/bin/pytest tests/vllm/real_server.py $(ARGS)
+	$(VENV)/bin/pytest tests/engine/vllm/real_server.py $(ARGS)
 
 lint: $(VENV)/.installed-test
 	$(VENV)/bin/ruff check .

@@ -1,3 +1,3 @@
-from swe17_jax.cli import main
+from swe17_jax.commands import main
 
 main()

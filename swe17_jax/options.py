@@ -1,7 +1,8 @@
-"""Fields of the config dataclasses, from which the command line derives its flags."""
+"""Settings: fields of frozen dataclasses, from which the command line derives its flags."""
 
 import dataclasses
-from typing import Any, TypeVar
+import enum
+from typing import Any, NamedTuple, TypeVar
 
 from swe17_jax.errors import require
 
@@ -10,26 +11,52 @@ T = TypeVar("T")
 _ACCEPTED: dict[type, Any] = {float: (int, float), bool: int}
 
 
-def option(default: T, help: str, *, choices: tuple[str, ...] = ()) -> T:
-    """A field with the text that `--help` shows for it."""
-    return dataclasses.field(default=default, metadata={"help": help, "choices": choices})
+class Scope(enum.Enum):
+    """How long a run keeps a setting."""
+
+    FIXED = enum.auto()  # stored with the run; resuming with another value is refused
+    CHANGEABLE = enum.auto()  # stored, but it does not change what is learned, so a resumed run may change it
+    LOCAL = enum.auto()  # never stored, so that a bucket cannot decide where code runs or where a key is sent
 
 
-def flatten(config: Any) -> dict[str, Any]:
-    """The values of a nested config under their dotted flag names."""
-    return {name: value for name, _, value in leaves(config)}
+class Setting(NamedTuple):
+    """One setting of a nested config, under its dotted flag name."""
+
+    name: str
+    value: Any
+    type: Any
+    help: str
+    choices: tuple[str, ...]
+    scope: Scope
 
 
-def leaves(config: Any, prefix: str = "") -> list[tuple[str, dataclasses.Field, Any]]:
-    """Dotted name, field and value of each setting."""
+def option(default: T, help: str, *, choices: tuple[str, ...] = (), scope: Scope | None = None) -> T:
+    """Declares a setting, with the text that `--help` shows. Without a scope, it has its section's."""
+    return dataclasses.field(default=default, metadata={"help": help, "choices": choices, "scope": scope})
+
+
+def section(kind: type[T], *, scope: Scope | None = None) -> T:
+    """Declares a nested config. A section `sync` with a setting `codec` gives the flag --sync.codec."""
+    return dataclasses.field(default_factory=kind, metadata={"scope": scope})
+
+
+def settings(config: Any, prefix: str = "", scope: Scope = Scope.FIXED) -> list[Setting]:
+    """Every setting of a nested config, in the order of its fields."""
     found = []
     for field in dataclasses.fields(config):
-        value = getattr(config, field.name)
+        name, value = prefix + field.name, getattr(config, field.name)
+        own_scope = field.metadata.get("scope") or scope
         if dataclasses.is_dataclass(value):
-            found += leaves(value, f"{prefix}{field.name}.")
+            found += settings(value, f"{name}.", own_scope)
         else:
-            found.append((prefix + field.name, field, value))
+            help, choices = field.metadata["help"], field.metadata["choices"]
+            found.append(Setting(name, value, field.type, help, choices, own_scope))
     return found
+
+
+def flatten(config: Any, prefix: str = "") -> dict[str, Any]:
+    """The values of a nested config under their dotted flag names."""
+    return {setting.name: setting.value for setting in settings(config, prefix)}
 
 
 def override(config: T, values: dict[str, Any]) -> T:

@@ -4,7 +4,7 @@ import jax
 import pytest
 from huggingface_hub import constants
 
-from tests.bucket import Bucket, NoNamespace
+from tests.support.bucket import Bucket, NoNamespace
 
 jax.config.update("jax_platforms", "cpu")
 jax.config.update("jax_num_cpu_devices", 8)

@@ -6,11 +6,11 @@ import sys
 
 import pytest
 
+from swe17_jax.presets.tiny_tasks import arithmetic_tasks
 from swe17_jax.progress import bar, say
-from swe17_jax.tasks.arithmetic import arithmetic_tasks
 from swe17_jax.tasks.files import dump_tasks
-from tests.checkpoints import byte_tokenizer_files, write_tiny_model
-from tests.commands import call
+from tests.support.checkpoints import byte_tokenizer_files, write_tiny_model
+from tests.support.commands import call
 
 
 def test_a_file_gets_plain_lines(capsys):

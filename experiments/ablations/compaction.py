@@ -14,10 +14,10 @@ import numpy as np
 from matplotlib.figure import Figure
 
 from experiments.ablations.shared import by, cases, configure, dots, train
+from swe17_jax.config import PRESETS
 from swe17_jax.records import Group, Segment
-from swe17_jax.run.config import PRESETS
 from swe17_jax.run.evaluation import EvalConfig, evaluate_model
-from swe17_jax.train import ledger
+from swe17_jax.store import ledger
 from swe17_jax.train.packing import Example
 
 CASES = cases(arm=("summary", "untrained", "truncate"))

@@ -10,12 +10,12 @@ from pathlib import Path
 import numpy as np
 from matplotlib.figure import Figure
 
+from swe17_jax.presets.default import repair_tasks
 from swe17_jax.run import preset, run
 from swe17_jax.store.folder import FolderStore
 from swe17_jax.sync import DeltaCheckpointHandler, DeltaSave
 from swe17_jax.sync.chunks import Weights
 from swe17_jax.sync.subscriber import Subscriber
-from swe17_jax.tasks.builtin import repair_tasks
 from swe17_jax.tasks.files import dump_tasks
 
 CASES = [{"rate": rate} for rate in (8e-5, 1e-5, 1e-6)]

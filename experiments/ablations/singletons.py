@@ -14,14 +14,14 @@ from jax.flatten_util import ravel_pytree
 from matplotlib.figure import Figure
 
 from experiments.ablations.shared import cases, configure, dots, train
+from swe17_jax.distributed.sharding import make_mesh
 from swe17_jax.model import load_model
 from swe17_jax.options import override
 from swe17_jax.recipe import Objective
 from swe17_jax.run.roles import rl_learner
-from swe17_jax.sharding import make_mesh
+from swe17_jax.store import ledger
 from swe17_jax.store.folder import FolderStore
 from swe17_jax.store.results import read_run
-from swe17_jax.train import ledger
 from swe17_jax.train.packing import Example
 
 CASES = cases()

@@ -20,7 +20,6 @@ import jax.numpy as jnp
 import numpy as np
 import optax
 
-from experiments import codec_size
 from experiments.bench.parts import Workload
 from experiments.bench.peers import protocol
 from swe17_jax.model.transformer import muon_matrices, param_shapes
@@ -28,6 +27,7 @@ from swe17_jax.recipe import muon
 from swe17_jax.recipe.objective import Objective, policy_loss
 from swe17_jax.records import Group, Request
 from swe17_jax.rollout.follower import Follower
+from swe17_jax.store import ledger
 from swe17_jax.store.folder import FolderStore
 from swe17_jax.store.groups import decode_group, encode_group
 from swe17_jax.sync import apply_delta, encode_delta
@@ -35,9 +35,9 @@ from swe17_jax.sync.chunks import CHUNK_ELEMENTS
 from swe17_jax.sync.config import SyncConfig
 from swe17_jax.sync.publisher import Publisher
 from swe17_jax.sync.subscriber import Subscriber
-from swe17_jax.train import ledger
+from swe17_jax.train.gradient import rl_loss
 from swe17_jax.train.packing import Example, pack
-from swe17_jax.train.step import rl_loss
+from tests.long import codec_size
 
 Units = Iterator[dict[str, Any]]
 

@@ -13,17 +13,17 @@ import numpy as np
 import tokenizers
 from flax.traverse_util import flatten_dict
 
+from swe17_jax.distributed.sharding import make_mesh
 from swe17_jax.engine.config import EngineConfig
-from swe17_jax.engine.jax_engine import JaxEngine
-from swe17_jax.model import hub
+from swe17_jax.engine.native.engine import JaxEngine
+from swe17_jax.model.hf import hub
 from swe17_jax.model.transformer import Params
+from swe17_jax.presets.default import repair_tasks
 from swe17_jax.records import Episode, Group, Request, Samples, Segment, Stop, Task
 from swe17_jax.rollout.play import derive_seed
 from swe17_jax.run import preset
 from swe17_jax.run.roles import rl_learner
-from swe17_jax.sharding import make_mesh
 from swe17_jax.sync.chunks import PUBLISHED, Weights
-from swe17_jax.tasks.builtin import repair_tasks
 from swe17_jax.train.learner import Learner
 
 MODEL = "HuggingFaceTB/SmolLM2-135M-Instruct"

@@ -10,12 +10,12 @@ from pathlib import Path
 import jax
 
 from experiments.bench.parts import repair_text
-from swe17_jax.model.export import write_model
-from swe17_jax.model.hub import config_of
+from swe17_jax.model.hf.export import write_model
+from swe17_jax.model.hf.hub import config_of
 from swe17_jax.model.transformer import random_params
-from swe17_jax.run.small_model import model_files
+from swe17_jax.presets.default import repair_tasks
+from swe17_jax.presets.small_model import model_files
 from swe17_jax.sync.chunks import PUBLISHED
-from swe17_jax.tasks.builtin import repair_tasks
 
 SHAPE = {
     "hidden_size": 576,

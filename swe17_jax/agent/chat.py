@@ -13,7 +13,7 @@ from swe17_jax.agent.repair import brief
 from swe17_jax.agent.tools import Call, ToolError, tools_of
 from swe17_jax.errors import require
 from swe17_jax.records import Message, Task
-from swe17_jax.tokenizer import Tokenizer
+from swe17_jax.tokenizer.text import Tokenizer
 
 ASK_FOR_SUMMARY = (
     "Your context is full. Call no tool now. Write a summary of what you will need to finish: "

@@ -12,7 +12,7 @@ from typing import Any
 from swe17_jax.agent import formats
 from swe17_jax.agent.tools import Call, Signature, ToolError
 from swe17_jax.records import Message
-from swe17_jax.tokenizer import Thought, Tokenizer
+from swe17_jax.tokenizer.text import Thought, Tokenizer
 
 BEFORE_SUMMARY = "\n\nYour summary of your work so far:\n"
 

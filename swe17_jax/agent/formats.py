@@ -11,7 +11,7 @@ import msgspec
 from swe17_jax.agent.fences import closing_line
 from swe17_jax.agent.tools import Call, Signature, ToolError, make_schema
 from swe17_jax.errors import InputError
-from swe17_jax.tokenizer import Tokenizer
+from swe17_jax.tokenizer.text import Tokenizer
 
 Parser = Callable[[str], list[Call]]
 

@@ -10,7 +10,7 @@ from swe17_jax.agent.fences import closing_line
 from swe17_jax.agent.tools import ToolError
 from swe17_jax.errors import require
 from swe17_jax.records import Task
-from swe17_jax.tokenizer import Tokenizer
+from swe17_jax.tokenizer.text import Tokenizer
 
 
 @dataclasses.dataclass(frozen=True)

@@ -5,7 +5,7 @@ import math
 import urllib.parse
 
 from swe17_jax.errors import require
-from swe17_jax.options import option
+from swe17_jax.options import Scope, option
 from swe17_jax.records import Request
 
 KEY_VARIABLE = "VLLM_API_KEY"
@@ -27,15 +27,29 @@ def addresses(servers: str) -> list[str]:
 
 @dataclasses.dataclass(frozen=True)
 class EngineConfig:
-    slots: int = option(64, "Sequences decoded together. Twice as many episodes are in play.")
-    steps_per_call: int = option(1, "Tokens decoded per dispatch. More hides an accelerator's launch time.")
-    kind: str = option("jax", "What samples; also written --engine.", choices=("jax", "vllm"))
-    servers: str = option("", f"vLLM servers' addresses, with commas between. Any key is in {KEY_VARIABLE}.")
-    compare: bool = option(
-        True, "Check a server against our model, which this machine must then hold and run."
+    slots: int = option(
+        64, "Sequences decoded together. Twice as many episodes are in play.", scope=Scope.CHANGEABLE
     )
-    timeout_s: float = option(600.0, "Seconds that a server has for a turn, or for a reload.")
-    patience_s: float = option(1800.0, "Give up once no server has been of use for this long.")
+    steps_per_call: int = option(
+        1, "Tokens decoded per dispatch. More hides an accelerator's launch time.", scope=Scope.CHANGEABLE
+    )
+    kind: str = option(
+        "jax", "What samples; also written --engine.", choices=("jax", "vllm"), scope=Scope.LOCAL
+    )
+    servers: str = option(
+        "", f"vLLM servers' addresses, with commas between. Any key is in {KEY_VARIABLE}.", scope=Scope.LOCAL
+    )
+    compare: bool = option(
+        True,
+        "Check a server against our model, which this machine must then hold and run.",
+        scope=Scope.LOCAL,
+    )
+    timeout_s: float = option(
+        600.0, "Seconds that a server has for a turn, or for a reload.", scope=Scope.LOCAL
+    )
+    patience_s: float = option(
+        1800.0, "Give up once no server has been of use for this long.", scope=Scope.LOCAL
+    )
 
     def __post_init__(self) -> None:
         require(

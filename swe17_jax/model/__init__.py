@@ -4,6 +4,6 @@ Shapes are in names: B batch, T query tokens, S key tokens, L layers, D hidden s
 G query heads per key-value head, C head size, V vocabulary.
 """
 
-from swe17_jax.model.hub import load_model
+from swe17_jax.model.hf.hub import load_model
 
 __all__ = ["load_model"]

@@ -13,7 +13,7 @@ import jax
 import jax.numpy as jnp
 from jax.experimental.pallas.ops.tpu import splash_attention
 
-from swe17_jax.sharding import on_each_device, spec
+from swe17_jax.distributed.sharding import on_each_device, spec
 
 PLAIN, SPLASH, INTERPRETED_SPLASH = "plain", "splash", "interpreted splash"
 

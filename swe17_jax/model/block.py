@@ -8,11 +8,11 @@ import jax
 import jax.numpy as jnp
 from jax.typing import DTypeLike
 
-from swe17_jax.model import attention, experts
-from swe17_jax.model.cache import Cache
+from swe17_jax.distributed.sharding import constrain
+from swe17_jax.model import attention, moe
 from swe17_jax.model.config import Experts, ModelConfig
+from swe17_jax.model.kv_cache import Cache
 from swe17_jax.model.products import linear, published
-from swe17_jax.sharding import constrain
 
 RESIDUAL = ("batch", "sequence", None)
 # The router's bias is float32, and rounding it would change the choice of experts. It is held as this many
@@ -170,17 +170,15 @@ class Block(nn.Module):
         if e.sigmoid:
             terms = declare(self, "router_bias", nn.initializers.zeros, terms=BIAS_TERMS, routes=e.count)
             biased_BTE += sum(terms.astype(jnp.float32))
-        own_BTK = chosen_BTK = experts.choose(e, jax.lax.stop_gradient(biased_BTE))
+        own_BTK = chosen_BTK = moe.choose(e, jax.lax.stop_gradient(biased_BTE))
         if replayed_BTK is not None:  # the choice is replayed, but not its weights: the router still learns
             chosen_BTK = jnp.where(replayed_BTK >= 0, replayed_BTK, own_BTK)
         gate, up, down = (
             self._matrix(f"expert_{name}", **{axis: sizes[axis] for axis in axes})
-            for name, axes in zip(("gate", "up", "down"), experts.AXES, strict=True)
+            for name, axes in zip(("gate", "up", "down"), moe.AXES, strict=True)
         )
-        weights_BTK = experts.weigh(e, scores_BTE, chosen_BTK)
-        y_BTD = experts.apply(
-            h_BTD, jnp.where(real_BT[..., None], chosen_BTK, -1), weights_BTK, (gate, up, down)
-        )
+        weights_BTK = moe.weigh(e, scores_BTE, chosen_BTK)
+        y_BTD = moe.apply(h_BTD, jnp.where(real_BT[..., None], chosen_BTK, -1), weights_BTK, (gate, up, down))
         if e.shared_size:
             y_BTD += self._mlp("shared_", h_BTD, e.shared_size)
         return y_BTD, own_BTK.astype(jnp.int16)

@@ -7,7 +7,7 @@ from collections.abc import Mapping
 from typing import Any, NamedTuple
 
 from swe17_jax.errors import InputError, require
-from swe17_jax.model.quantization import Quantization, read_quantization
+from swe17_jax.model.hf.quantization import Quantization, read_quantization
 from swe17_jax.model.rope import Rope, read_rope
 
 _LATENT = ("deepseek_v3", "kimi_k2")  # Moonlight is the first

@@ -10,12 +10,12 @@ import jax.numpy as jnp
 from jax.sharding import Mesh
 from jax.typing import DTypeLike
 
+from swe17_jax.distributed.sharding import constrain, sharding
 from swe17_jax.model.attention import PLAIN
 from swe17_jax.model.block import BIAS_TERMS, RESIDUAL, Block, Context, declare, rms_norm
-from swe17_jax.model.cache import Cache
 from swe17_jax.model.config import ModelConfig
+from swe17_jax.model.kv_cache import Cache
 from swe17_jax.model.products import published
-from swe17_jax.sharding import constrain, sharding
 
 Params = dict[str, Any]  # nested; the paths are the wire format
 

@@ -8,7 +8,7 @@ from typing import Any, NamedTuple
 import numpy as np
 
 from swe17_jax.records import Episode, Segment
-from swe17_jax.tokenizer import Tokenizer
+from swe17_jax.tokenizer.text import Tokenizer
 
 # A terminal would obey these, and a model or its tools may have written them.
 _CONTROL = re.compile("[\x00-\x08\x0b-\x1f\x7f-\x9f\u202a-\u202e\u2066-\u2069]")

@@ -15,7 +15,7 @@ from swe17_jax.records import CHEAT, SUCCESS, Episode, Segment
 from swe17_jax.report import charts
 from swe17_jax.report.episodes import Passage, contexts, plain, verdict
 from swe17_jax.report.metrics import Row, describe_evaluation
-from swe17_jax.tokenizer import Tokenizer
+from swe17_jax.tokenizer.text import Tokenizer
 
 EPISODE_BYTES = 12_000_000  # of the whole page
 _ENDS = 500  # tokens that are shown at each end of a long passage

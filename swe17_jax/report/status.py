@@ -7,8 +7,8 @@ from swe17_jax.protocols import Store
 from swe17_jax.store import documents, layout
 from swe17_jax.store.heartbeat import FINISHED, STOPPED, HostStatus, TrainerStatus, read_hosts
 from swe17_jax.store.results import read_run
+from swe17_jax.store.versions import History, is_done
 from swe17_jax.sync.config import SyncConfig
-from swe17_jax.sync.history import History, is_done
 
 _OF_A_HOST = ("name", "version", "digest", "tokens_per_s", "fetch_s", "pause_s", "activity")
 

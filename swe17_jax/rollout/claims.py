@@ -7,8 +7,8 @@ import time
 from swe17_jax.protocols import Store
 from swe17_jax.store import documents, layout
 from swe17_jax.store.heartbeat import STOPPED, HostStatus
+from swe17_jax.store.versions import Note, pinned, unpin
 from swe17_jax.sync.config import SyncConfig
-from swe17_jax.sync.history import Note, pinned, unpin
 
 
 @dataclasses.dataclass

@@ -3,14 +3,14 @@
 import asyncio
 import time
 
-from swe17_jax import world
+from swe17_jax.distributed import world
 from swe17_jax.errors import Error
 from swe17_jax.progress import say
 from swe17_jax.protocols import Engine, Store
 from swe17_jax.store import documents, layout
+from swe17_jax.store.versions import Manifest, Note
 from swe17_jax.sync.cache import Cache
 from swe17_jax.sync.codec import DeltaError
-from swe17_jax.sync.history import Manifest, Note
 from swe17_jax.sync.subscriber import Subscriber
 
 _REQUESTS_IN_A_ROW = 3  # after that the fault is this host's, and more snapshots would be wasted

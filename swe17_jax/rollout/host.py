@@ -30,9 +30,9 @@ from swe17_jax.rollout.play import (
 from swe17_jax.store import documents, layout
 from swe17_jax.store.groups import encode_group
 from swe17_jax.store.heartbeat import FINISHED, STOPPED, HostStatus, heartbeat
+from swe17_jax.store.versions import Manifest, is_done, unpin
 from swe17_jax.sync.cache import Cache
 from swe17_jax.sync.config import SyncConfig
-from swe17_jax.sync.history import Manifest, is_done, unpin
 
 _RATE_WINDOW_S = 60
 

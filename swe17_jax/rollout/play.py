@@ -9,7 +9,7 @@ import xxhash
 
 from swe17_jax.agent.episode import Agent
 from swe17_jax.errors import require
-from swe17_jax.options import option
+from swe17_jax.options import Scope, option
 from swe17_jax.progress import bar
 from swe17_jax.records import SUCCESS, Group, Task
 from swe17_jax.rollout.waves import play_in_waves
@@ -20,11 +20,15 @@ from swe17_jax.store.results import Evaluation
 class RolloutConfig:
     group_size: int = option(8, "G: episodes of one task that share a baseline.")
     eval_every: int = option(
-        10, "Steps between evaluations on the held-out tasks. 0: only the first and last."
+        10,
+        "Steps between evaluations on the held-out tasks. 0: only the first and last.",
+        scope=Scope.CHANGEABLE,
     )
     eval_samples: int = option(4, "Episodes of each held-out task in an evaluation.")
     min_draw: float = option(
-        0.1, "A task that keeps giving no signal is drawn less often, down to this share. 1: all alike."
+        0.1,
+        "A task that keeps giving no signal is drawn less often, down to this share. 1: all alike.",
+        scope=Scope.CHANGEABLE,
     )
 
     def __post_init__(self) -> None:

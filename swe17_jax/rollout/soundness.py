@@ -4,10 +4,10 @@ import asyncio
 import concurrent.futures
 
 from swe17_jax.errors import SandboxError, require
+from swe17_jax.grading.verifier import verifier_of
 from swe17_jax.progress import say
 from swe17_jax.records import Task
 from swe17_jax.sandbox import SandboxConfig, usable_cores
-from swe17_jax.tasks.grading import verifier_of
 
 
 class Soundness:

@@ -4,17 +4,16 @@ import dataclasses
 from collections.abc import Callable
 
 from swe17_jax.agent import Environment
+from swe17_jax.config import RunConfig
 from swe17_jax.model.transformer import Params
+from swe17_jax.presets import long, repo, tiny
+from swe17_jax.presets.default import repair_tasks
+from swe17_jax.presets.long_tasks import log_tasks
+from swe17_jax.presets.tiny_tasks import arithmetic_tasks
 from swe17_jax.records import Task
-from swe17_jax.run import long, tiny
-from swe17_jax.run.config import RunConfig
 from swe17_jax.run.devices import DeviceConfig
 from swe17_jax.run.plugin import environment_for
 from swe17_jax.sandbox import SandboxConfig
-from swe17_jax.tasks import packages
-from swe17_jax.tasks.arithmetic import arithmetic_tasks
-from swe17_jax.tasks.builtin import repair_tasks
-from swe17_jax.tasks.logs import log_tasks
 
 
 @dataclasses.dataclass(frozen=True)
@@ -36,7 +35,7 @@ MODELS = {
 
 def preset_tasks(preset: str, sandbox: SandboxConfig, *, held_out: bool) -> list[Task]:
     if preset == "repo":
-        return packages.package_tasks(packages.HELD_OUT if held_out else packages.TRAINING, sandbox)
+        return repo.package_tasks(repo.HELD_OUT if held_out else repo.TRAINING, sandbox)
     return _GENERATED[preset]()[held_out]
 
 

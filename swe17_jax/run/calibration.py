@@ -3,13 +3,13 @@
 import dataclasses
 from typing import Any
 
+from swe17_jax.curation import stage
+from swe17_jax.curation.stage import Verdict
 from swe17_jax.errors import require
 from swe17_jax.options import option
 from swe17_jax.records import SUCCESS, Task
 from swe17_jax.run.evaluation import PlayConfig, play_tasks, with_run_defaults
 from swe17_jax.store.outputs import check_output
-from swe17_jax.tasks import stage
-from swe17_jax.tasks.stage import Verdict
 
 
 @dataclasses.dataclass(frozen=True)

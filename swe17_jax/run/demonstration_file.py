@@ -5,17 +5,17 @@ import json
 from typing import Any
 
 from swe17_jax.agent.config import AgentConfig
+from swe17_jax.config import MISTAKE_HELP, MISTAKE_RATE, PRESET_HELP, PRETRAINED_PRESETS, with_preset
+from swe17_jax.curation import stage
+from swe17_jax.curation.demonstrations import demonstrate
 from swe17_jax.errors import require
-from swe17_jax.model import hub
-from swe17_jax.options import option
-from swe17_jax.run.config import MISTAKE_HELP, MISTAKE_RATE, PRESET_HELP, PRETRAINED_PRESETS, with_preset
-from swe17_jax.run.demonstrations import demonstrate
+from swe17_jax.model.hf import hub
+from swe17_jax.options import option, section
 from swe17_jax.run.plugin import PLUGIN_HELP, environment_for
 from swe17_jax.sandbox import SandboxConfig
 from swe17_jax.store.outputs import check_output, write_whole
-from swe17_jax.tasks import stage
 from swe17_jax.tasks.files import hold_out, load_tasks
-from swe17_jax.tokenizer import Tokenizer
+from swe17_jax.tokenizer.text import Tokenizer
 
 
 @dataclasses.dataclass(frozen=True)
@@ -28,8 +28,8 @@ class DemonstrateConfig:
     mistake_rate: float = option(MISTAKE_RATE, MISTAKE_HELP)
     seed: int = option(0, "Chooses the mistakes.")
     plugin: str = option("", PLUGIN_HELP)
-    agent: AgentConfig = dataclasses.field(default_factory=AgentConfig)
-    sandbox: SandboxConfig = dataclasses.field(default_factory=SandboxConfig)
+    agent: AgentConfig = section(AgentConfig)
+    sandbox: SandboxConfig = section(SandboxConfig)
 
     def __post_init__(self) -> None:
         require(0 <= self.mistake_rate <= 1, "--mistake_rate must be from 0 to 1")

@@ -12,10 +12,13 @@ from flax.traverse_util import flatten_dict
 from swe17_jax.agent.chat import Chat
 from swe17_jax.agent.config import AgentConfig
 from swe17_jax.agent.limits import fit
+from swe17_jax.config import PRESET_HELP, PRETRAINED_PRESETS, with_preset
+from swe17_jax.curation.journal import Journal
 from swe17_jax.engine.config import EngineConfig
 from swe17_jax.errors import SandboxError, require
-from swe17_jax.model import hub
-from swe17_jax.options import option, override
+from swe17_jax.grading.predictions import patch_of, prediction
+from swe17_jax.model.hf import hub
+from swe17_jax.options import option, override, section
 from swe17_jax.progress import say
 from swe17_jax.recipe.sampling import SamplingConfig
 from swe17_jax.records import Grade, Group, Submission, Task
@@ -23,21 +26,18 @@ from swe17_jax.report.episodes import as_row
 from swe17_jax.report.scores import summarise
 from swe17_jax.rollout.play import Result, evaluate
 from swe17_jax.run.builtin import preset_tasks
-from swe17_jax.run.config import PRESET_HELP, PRETRAINED_PRESETS, with_preset
 from swe17_jax.run.devices import DeviceConfig, check_devices
 from swe17_jax.run.plugin import PLUGIN_HELP, environment_for, source_digest
 from swe17_jax.run.published import LATEST, VERSION_HELP, fetch_version, find_version, read_version
 from swe17_jax.run.roles import make_player
 from swe17_jax.run.stored import read_stored, stored_config
-from swe17_jax.run.stores import open_store
 from swe17_jax.sandbox import SandboxConfig, check_sandbox
+from swe17_jax.store.backends import open_store
 from swe17_jax.store.outputs import check_output, write_whole
 from swe17_jax.store.results import Evaluation, read_run
 from swe17_jax.sync.subscriber import Subscriber
 from swe17_jax.tasks.files import load_tasks
-from swe17_jax.tasks.journal import Journal
-from swe17_jax.tasks.predictions import patch_of, prediction
-from swe17_jax.tokenizer import Tokenizer
+from swe17_jax.tokenizer.text import Tokenizer
 
 T = TypeVar("T", bound="PlayConfig")
 
@@ -54,11 +54,11 @@ class PlayConfig:
     samples: int = option(4, "Episodes of each task.")
     seed: int = option(0, "Seeds the sampling.")
     plugin: str = option("", PLUGIN_HELP)
-    sampling: SamplingConfig = dataclasses.field(default_factory=SamplingConfig)
-    agent: AgentConfig = dataclasses.field(default_factory=AgentConfig)
-    engine: EngineConfig = dataclasses.field(default_factory=EngineConfig)
-    sandbox: SandboxConfig = dataclasses.field(default_factory=SandboxConfig)
-    devices: DeviceConfig = dataclasses.field(default_factory=DeviceConfig)
+    sampling: SamplingConfig = section(SamplingConfig)
+    agent: AgentConfig = section(AgentConfig)
+    engine: EngineConfig = section(EngineConfig)
+    sandbox: SandboxConfig = section(SandboxConfig)
+    devices: DeviceConfig = section(DeviceConfig)
 
 
 @dataclasses.dataclass(frozen=True)

@@ -12,8 +12,8 @@ from flax.traverse_util import unflatten_dict
 from swe17_jax.engine.config import addresses
 from swe17_jax.errors import InputError, require
 from swe17_jax.model.config import language_settings
-from swe17_jax.model.export import check_destination, write_model
-from swe17_jax.model.hub import config_of
+from swe17_jax.model.hf.export import check_destination, write_model
+from swe17_jax.model.hf.hub import config_of
 from swe17_jax.model.transformer import Params
 from swe17_jax.options import option
 from swe17_jax.progress import say
@@ -21,13 +21,13 @@ from swe17_jax.protocols import Store
 from swe17_jax.records import Needs
 from swe17_jax.run.published import LATEST, VERSION_HELP, fetch_version, find_version, read_version
 from swe17_jax.run.stored import read_stored
-from swe17_jax.run.stores import RUN_DIR_HELP, open_store
 from swe17_jax.store import exports
+from swe17_jax.store.backends import RUN_DIR_HELP, open_store
 from swe17_jax.store.results import read_run
-from swe17_jax.sync.history import History, Manifest, is_done
+from swe17_jax.store.versions import History, Manifest, is_done
 from swe17_jax.sync.parts import host_memory
 from swe17_jax.sync.subscriber import Subscriber
-from swe17_jax.tokenizer import read_settings
+from swe17_jax.tokenizer.text import read_settings
 
 _POLL_S = 0.5
 _LINGER_S = 600  # after a run's end, for a host that takes up the last version before it leaves

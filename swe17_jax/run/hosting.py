@@ -5,25 +5,25 @@ import dataclasses
 import threading
 import time
 
-from swe17_jax import world
+from swe17_jax.distributed import world
+from swe17_jax.distributed.processes import WorldConfig
+from swe17_jax.distributed.profiling import ProfileConfig, Profiler
 from swe17_jax.engine.config import EngineConfig
 from swe17_jax.errors import require
-from swe17_jax.options import option, override
-from swe17_jax.profiling import ProfileConfig, Profiler
+from swe17_jax.options import option, override, section
 from swe17_jax.progress import bar, say
 from swe17_jax.protocols import Store
 from swe17_jax.run.devices import DeviceConfig, check_devices
 from swe17_jax.run.plugin import PLUGIN_HELP, load_plugin
-from swe17_jax.run.pod import WorldConfig
 from swe17_jax.run.roles import make_host
 from swe17_jax.run.stored import read_stored, stored_config
-from swe17_jax.run.stores import RUN_DIR_HELP, open_store
-from swe17_jax.run.supervisor import supervise
+from swe17_jax.run.threads import supervise
 from swe17_jax.sandbox import SandboxConfig, check_sandbox
 from swe17_jax.store import documents, layout
+from swe17_jax.store.backends import RUN_DIR_HELP, open_store
 from swe17_jax.store.results import RunRecord
+from swe17_jax.store.versions import History, is_done
 from swe17_jax.sync.cache import Cache
-from swe17_jax.sync.history import History, is_done
 
 _REMIND_S = 60
 
@@ -37,11 +37,11 @@ class HostConfig:
     cache_gb: float = option(50.0, "The cache's oldest entries are deleted beyond this size.")
     plugin: str = option("", PLUGIN_HELP)
     poll_s: float = option(0.0, "Seconds between looks at the store. 0: 0.03 for a folder, 1 for a bucket.")
-    engine: EngineConfig = dataclasses.field(default_factory=EngineConfig)
-    sandbox: SandboxConfig = dataclasses.field(default_factory=SandboxConfig)
-    devices: DeviceConfig = dataclasses.field(default_factory=DeviceConfig)
-    world: WorldConfig = dataclasses.field(default_factory=WorldConfig)
-    profile: ProfileConfig = dataclasses.field(default_factory=ProfileConfig)
+    engine: EngineConfig = section(EngineConfig)
+    sandbox: SandboxConfig = section(SandboxConfig)
+    devices: DeviceConfig = section(DeviceConfig)
+    world: WorldConfig = section(WorldConfig)
+    profile: ProfileConfig = section(ProfileConfig)
 
     def __post_init__(self) -> None:
         require(self.cache_gb > 0, "cache_gb must be above 0")

@@ -5,20 +5,20 @@ import shlex
 import threading
 from collections.abc import Callable
 
-from swe17_jax import world
+from swe17_jax.config import RunConfig
+from swe17_jax.distributed import world
+from swe17_jax.distributed.profiling import Profiler
 from swe17_jax.errors import require
-from swe17_jax.profiling import Profiler
 from swe17_jax.progress import say
 from swe17_jax.report.metrics import Row, read_metrics
 from swe17_jax.report.monitor import Monitor
-from swe17_jax.run.config import RunConfig
 from swe17_jax.run.devices import check_devices
 from swe17_jax.run.opening import create_or_open
 from swe17_jax.run.roles import make_host, make_trainer, polling
-from swe17_jax.run.stores import open_store
-from swe17_jax.run.supervisor import supervise
+from swe17_jax.run.threads import supervise
 from swe17_jax.sandbox import check_sandbox
-from swe17_jax.sync.history import History, is_done
+from swe17_jax.store.backends import open_store
+from swe17_jax.store.versions import History, is_done
 
 
 def run(config: RunConfig, *, watch: Callable[[list[Row]], object] | None = None) -> list[Row]:

@@ -7,18 +7,18 @@ import os
 import uuid
 from collections.abc import Callable
 
-from swe17_jax import world
 from swe17_jax.agent.chat import Chat
 from swe17_jax.agent.limits import fit
+from swe17_jax.config import RunConfig
+from swe17_jax.distributed import world
 from swe17_jax.errors import require
-from swe17_jax.model import hub
+from swe17_jax.model.hf import hub
 from swe17_jax.model.transformer import Params
 from swe17_jax.options import override
 from swe17_jax.progress import say
 from swe17_jax.protocols import Store
 from swe17_jax.records import Task
 from swe17_jax.run.builtin import MODELS, environment
-from swe17_jax.run.config import RunConfig
 from swe17_jax.run.devices import mesh_for
 from swe17_jax.run.plugin import class_name, load_objective, plugin_digest, probe
 from swe17_jax.run.stored import (
@@ -34,12 +34,12 @@ from swe17_jax.run.task_sets import choose_tasks, drop_unsolvable, require_solva
 from swe17_jax.run.warm_start import warm_start
 from swe17_jax.sandbox import check_sandbox
 from swe17_jax.store import documents, layout
+from swe17_jax.store.ledger import count_steps
 from swe17_jax.store.results import RunRecord
 from swe17_jax.tasks.files import dump_tasks, load_tasks
-from swe17_jax.tokenizer import Tokenizer
-from swe17_jax.train.clipping import check_clippable
-from swe17_jax.train.ledger import count_steps
-from swe17_jax.train.repair import repair_newest
+from swe17_jax.tokenizer.text import Tokenizer
+from swe17_jax.train.qk_clip import check_clippable
+from swe17_jax.train.recovery import repair_newest
 
 # These do not change what is learned, so a resumed run may change them. Task files are compared by content.
 _CHANGEABLE = (

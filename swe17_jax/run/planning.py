@@ -9,15 +9,15 @@ from typing import Any
 import jax
 
 from swe17_jax.agent.limits import most_context
-from swe17_jax.engine import steps
-from swe17_jax.engine.weights import abstract_weights
+from swe17_jax.config import RunConfig
+from swe17_jax.engine.native import steps
+from swe17_jax.engine.native.weights import abstract_weights
 from swe17_jax.errors import Error, require
-from swe17_jax.model import hub
-from swe17_jax.model.cache import Cache
+from swe17_jax.model.hf import hub
+from swe17_jax.model.kv_cache import Cache
 from swe17_jax.model.transformer import count_parameters
 from swe17_jax.options import option
 from swe17_jax.progress import say
-from swe17_jax.run.config import RunConfig
 from swe17_jax.run.devices import mesh_for
 from swe17_jax.run.roles import parking_rows, rl_learner
 from swe17_jax.run.topology import chip_memory, compile_only_devices

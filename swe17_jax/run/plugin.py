@@ -20,10 +20,10 @@ import xxhash
 
 from swe17_jax.agent import Environment
 from swe17_jax.agent.config import AgentConfig
+from swe17_jax.agent.function_tools import FunctionTools
 from swe17_jax.agent.tools import tools_of
 from swe17_jax.errors import InputError, require
 from swe17_jax.recipe.objective import LossConfig, Objective
-from swe17_jax.run.function_tools import FunctionTools
 
 T = TypeVar("T")
 

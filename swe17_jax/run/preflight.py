@@ -9,17 +9,17 @@ import jax
 import numpy as np
 from jax.sharding import NamedSharding, PartitionSpec
 
-from swe17_jax import world
+from swe17_jax.config import RunConfig
+from swe17_jax.distributed import world
+from swe17_jax.distributed.processes import joined
+from swe17_jax.distributed.sharding import AXES, make_mesh, slices_of
 from swe17_jax.errors import Error, require
-from swe17_jax.model import hub
+from swe17_jax.model.hf import hub
 from swe17_jax.options import option
-from swe17_jax.run.config import RunConfig
 from swe17_jax.run.devices import check_devices, mesh_for
 from swe17_jax.run.hosting import HostConfig
-from swe17_jax.run.pod import joined
-from swe17_jax.run.stores import RUN_DIR_HELP, open_store
 from swe17_jax.sandbox import check_sandbox
-from swe17_jax.sharding import AXES, make_mesh, slices_of
+from swe17_jax.store.backends import RUN_DIR_HELP, open_store
 
 _SCRATCH = "preflight"  # no key of a run begins with this
 

@@ -5,8 +5,8 @@ import re
 from swe17_jax.errors import InputError, require
 from swe17_jax.protocols import Store
 from swe17_jax.store.results import Ranking
+from swe17_jax.store.versions import History, Manifest
 from swe17_jax.sync.codec import DeltaError
-from swe17_jax.sync.history import History, Manifest
 from swe17_jax.sync.subscriber import Subscriber
 
 LATEST = -1

@@ -11,13 +11,13 @@ from swe17_jax.protocols import Store
 from swe17_jax.records import Episode
 from swe17_jax.report.episodes import as_row, headline, plain, transcript
 from swe17_jax.run.stored import read_model_files
-from swe17_jax.run.stores import RUN_DIR_HELP, open_store
 from swe17_jax.store import documents, layout
+from swe17_jax.store.backends import RUN_DIR_HELP, open_store
 from swe17_jax.store.groups import GROUP_BYTES, decode_group
+from swe17_jax.store.ledger import count_steps, read_entry
 from swe17_jax.store.results import read_run
-from swe17_jax.tokenizer import Tokenizer
+from swe17_jax.tokenizer.text import Tokenizer
 from swe17_jax.train.intake import INVALID, TRAINED
-from swe17_jax.train.ledger import count_steps, read_entry
 
 
 @dataclasses.dataclass(frozen=True)

@@ -6,17 +6,17 @@ from typing import Any
 import jax
 from jax.sharding import Mesh
 
-from swe17_jax import world
+from swe17_jax.distributed import world
+from swe17_jax.distributed.processes import WorldConfig
+from swe17_jax.distributed.sharding import make_mesh
 from swe17_jax.model.config import ModelConfig
-from swe17_jax.model.hub import config_of
-from swe17_jax.options import flatten, option, override
+from swe17_jax.model.hf.hub import config_of
+from swe17_jax.options import flatten, option, override, section
 from swe17_jax.run.devices import DeviceConfig, check_devices, mesh_for
 from swe17_jax.run.plugin import OBJECTIVE_HELP
-from swe17_jax.run.pod import WorldConfig
 from swe17_jax.run.roles import make_learner
 from swe17_jax.run.stored import read_stored
-from swe17_jax.run.stores import RUN_DIR_HELP, open_store
-from swe17_jax.sharding import make_mesh
+from swe17_jax.store.backends import RUN_DIR_HELP, open_store
 from swe17_jax.train.audit import Audit, audit
 from swe17_jax.train.learner import Learner
 from swe17_jax.train.plan import Plan
@@ -28,7 +28,7 @@ class ReplayConfig:
     from_step: int = option(-1, "The step of the checkpoint to start from. -1 is the earliest that is kept.")
     objective: str = option("", OBJECTIVE_HELP)
     json: bool = option(False, "Print one JSON object.")
-    world: WorldConfig = dataclasses.field(default_factory=WorldConfig)
+    world: WorldConfig = section(WorldConfig)
 
 
 def replay(config: ReplayConfig) -> Audit:

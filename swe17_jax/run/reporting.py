@@ -16,12 +16,12 @@ from swe17_jax.report import charts, page
 from swe17_jax.report.metrics import Row, read_metrics
 from swe17_jax.run.reading import episodes_of, groups_of
 from swe17_jax.run.stored import read_model_files
-from swe17_jax.run.stores import open_store
 from swe17_jax.store import documents, layout
+from swe17_jax.store.backends import open_store
+from swe17_jax.store.ledger import Entry, count_steps
 from swe17_jax.store.outputs import check_output, write_whole
 from swe17_jax.store.results import read_run
-from swe17_jax.tokenizer import Tokenizer
-from swe17_jax.train.ledger import Entry, count_steps
+from swe17_jax.tokenizer.text import Tokenizer
 
 _STEPS, _CHEATING_STEPS = 6, 4  # whose episodes are shown
 _GROUPS, _CHEATS = 2, 3  # of each

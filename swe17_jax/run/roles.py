@@ -10,17 +10,18 @@ import jax
 from jax.sharding import Mesh
 from jax.typing import DTypeLike
 
-from swe17_jax import world
 from swe17_jax.agent.chat import Chat
 from swe17_jax.agent.config import AgentConfig
 from swe17_jax.agent.episode import Agent
 from swe17_jax.agent.limits import fit
+from swe17_jax.config import RunConfig
+from swe17_jax.distributed import world
 from swe17_jax.engine.config import EngineConfig
-from swe17_jax.engine.jax_engine import JaxEngine
+from swe17_jax.engine.native.engine import JaxEngine
 from swe17_jax.engine.vllm.engine import VllmEngine
 from swe17_jax.errors import require
 from swe17_jax.model.config import ModelConfig
-from swe17_jax.model.hub import config_of
+from swe17_jax.model.hf.hub import config_of
 from swe17_jax.model.transformer import compute_dtype
 from swe17_jax.progress import say
 from swe17_jax.protocols import Engine, Store
@@ -29,18 +30,17 @@ from swe17_jax.rollout.grader import Grader
 from swe17_jax.rollout.host import Assignment, Host
 from swe17_jax.rollout.play import groups_in_flight
 from swe17_jax.rollout.soundness import Soundness
-from swe17_jax.run.config import RunConfig
 from swe17_jax.run.devices import DeviceConfig, mesh_for
 from swe17_jax.run.plugin import load_objective
 from swe17_jax.run.stored import StoredRun, check_objective, check_plugin, shared_settings
-from swe17_jax.run.stores import is_bucket
 from swe17_jax.sandbox import SandboxConfig, open_sandbox, usable_cores
+from swe17_jax.store.backends import is_bucket
 from swe17_jax.sync.cache import Cache
 from swe17_jax.sync.config import SyncConfig
+from swe17_jax.train.gradient import replays, rl_loss
 from swe17_jax.train.learner import Learner
 from swe17_jax.train.loop import Trainer
 from swe17_jax.train.plan import Plan
-from swe17_jax.train.step import replays, rl_loss
 
 _DECIDE_A_STEP = ("sampling.", "loss.", "optimizer.")
 _MOST_KEPT = 64  # rows have room for every set to reach the cap, unless the cap is above this

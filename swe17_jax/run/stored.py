@@ -8,19 +8,19 @@ import numpy as np
 
 from swe17_jax.agent.chat import Chat
 from swe17_jax.agent.config import AgentConfig
+from swe17_jax.config import RunConfig, preset
 from swe17_jax.errors import InputError, require
-from swe17_jax.model import hub
+from swe17_jax.model.hf import hub
 from swe17_jax.options import flatten, override
 from swe17_jax.protocols import Store
 from swe17_jax.recipe.objective import Objective
 from swe17_jax.records import Task
 from swe17_jax.run.builtin import environment
-from swe17_jax.run.config import RunConfig, preset
 from swe17_jax.run.plugin import class_name, load_objective, plugin_digest, probe
 from swe17_jax.store import documents, layout
 from swe17_jax.store.results import RunRecord, read_run
 from swe17_jax.tasks.files import parse_tasks
-from swe17_jax.tokenizer import Tokenizer
+from swe17_jax.tokenizer.text import Tokenizer
 
 # Each start has its own. The store never decides where code runs, or where a key is sent.
 _LOCAL = (

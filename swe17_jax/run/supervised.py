@@ -14,29 +14,29 @@ from flax.traverse_util import flatten_dict
 
 from swe17_jax.agent.chat import Chat
 from swe17_jax.agent.config import AgentConfig
+from swe17_jax.config import PRESET_HELP, PRETRAINED_PRESETS
+from swe17_jax.curation.demonstrations import demonstrate
+from swe17_jax.curation.journal import Journal
 from swe17_jax.errors import require
-from swe17_jax.model import hub
-from swe17_jax.model.export import write_model
+from swe17_jax.model.hf import hub
+from swe17_jax.model.hf.export import write_model
 from swe17_jax.model.transformer import Params, compute_dtype, count_parameters
-from swe17_jax.options import flatten, option
+from swe17_jax.options import flatten, option, section
 from swe17_jax.progress import say
 from swe17_jax.records import Task
-from swe17_jax.run.config import PRESET_HELP, PRETRAINED_PRESETS
-from swe17_jax.run.demonstrations import demonstrate
 from swe17_jax.run.devices import DeviceConfig, check_devices, mesh_for
 from swe17_jax.run.plugin import PLUGIN_HELP, environment_for
-from swe17_jax.run.sft_data import Encoder, Row, as_one_turn, read_data
-from swe17_jax.run.supervisor import supervise
+from swe17_jax.run.threads import supervise
 from swe17_jax.sandbox import SandboxConfig
 from swe17_jax.store.folder import FolderStore
 from swe17_jax.sync.parts import host_memory
-from swe17_jax.tasks.journal import Journal
-from swe17_jax.tokenizer import Tokenizer
+from swe17_jax.tokenizer.text import Tokenizer
 from swe17_jax.train.checkpoints import list_checkpoints
-from swe17_jax.train.clipping import check_clippable
 from swe17_jax.train.learner import OptimizerConfig
 from swe17_jax.train.packing import Example
+from swe17_jax.train.qk_clip import check_clippable
 from swe17_jax.train.sft import Progress, fine_tune
+from swe17_jax.train.sft_data import Encoder, Row, as_one_turn, read_data
 
 PROGRESS = "sft.progress"  # a folder in --out, until the model is whole
 
@@ -58,10 +58,10 @@ class SftConfig:
     checkpoint_minutes: float = option(5.0, "Time between checkpoints. An interrupt saves one too.")
     preset: str = option("default", PRESET_HELP, choices=PRETRAINED_PRESETS)
     plugin: str = option("", PLUGIN_HELP)
-    agent: AgentConfig = dataclasses.field(default_factory=AgentConfig)
-    optimizer: OptimizerConfig = dataclasses.field(default_factory=OptimizerConfig)
-    sandbox: SandboxConfig = dataclasses.field(default_factory=SandboxConfig)
-    devices: DeviceConfig = dataclasses.field(default_factory=DeviceConfig)
+    agent: AgentConfig = section(AgentConfig)
+    optimizer: OptimizerConfig = section(OptimizerConfig)
+    sandbox: SandboxConfig = section(SandboxConfig)
+    devices: DeviceConfig = section(DeviceConfig)
 
     def __post_init__(self) -> None:
         require(self.steps >= 0 and self.seed >= 0, "steps and seed must be at least 0")

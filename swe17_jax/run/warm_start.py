@@ -4,21 +4,21 @@ import dataclasses
 import random
 from collections.abc import Sequence
 
-from swe17_jax import world
 from swe17_jax.caches import cache_folder
+from swe17_jax.config import RunConfig
+from swe17_jax.curation.demonstrations import demonstrate
+from swe17_jax.curation.journal import Journal
+from swe17_jax.distributed import world
 from swe17_jax.errors import require
-from swe17_jax.model import hub
+from swe17_jax.model.hf import hub
 from swe17_jax.model.transformer import Params
 from swe17_jax.progress import say
 from swe17_jax.records import Task
-from swe17_jax.run.config import RunConfig
-from swe17_jax.run.demonstrations import demonstrate
 from swe17_jax.run.plugin import environment_for
-from swe17_jax.run.sft_data import Encoder
 from swe17_jax.run.supervised import PROGRESS, SftConfig, fingerprint, train_into
 from swe17_jax.run.task_sets import drop_unsolvable
-from swe17_jax.tasks.journal import Journal
-from swe17_jax.tokenizer import Tokenizer
+from swe17_jax.tokenizer.text import Tokenizer
+from swe17_jax.train.sft_data import Encoder
 
 
 def warm_start(config: RunConfig, files: dict[str, bytes], tasks: Sequence[Task]) -> Params:

@@ -14,7 +14,7 @@ from collections.abc import Sequence
 
 from swe17_jax.errors import BrokenTask, SandboxError
 from swe17_jax.protocols import Outcome
-from swe17_jax.sandbox import engine, process
+from swe17_jax.sandbox import container_engine, process
 from swe17_jax.sandbox.base import WORKSPACE, FolderSandbox
 from swe17_jax.sandbox.config import MAX_BUILD_MB, MAX_PROCESSES, SandboxConfig
 from swe17_jax.sandbox.watch import Disk
@@ -91,7 +91,7 @@ class ContainerSandbox(FolderSandbox):
     python = "python3"
 
     def __init__(self, config: SandboxConfig, image: str, workdir: str) -> None:
-        self._image = engine.find_image(config.container, image)
+        self._image = container_engine.find_image(config.container, image)
         given = workdir or self._image.workdir.rstrip("/")
         self._workdir, self._is_copy = posixpath.normpath(given or WORKSPACE), bool(given)
         plain = self._workdir.isprintable() and ":" not in self._workdir  # which separates a mount's fields
@@ -177,10 +177,10 @@ class ContainerSandbox(FolderSandbox):
                     raise SandboxError(f"it broke off (status {outcome.exit_code}) {outcome.stderr[-300:]}")
             except BaseException as error:
                 with contextlib.suppress(SandboxError):  # the first failure says more
-                    engine.remove(image.engine, name)
+                    container_engine.remove(image.engine, name)
                 if isinstance(error, SandboxError):
                     raise SandboxError(f"{image.engine} cannot run {image.name!r}: {error}") from None
                 raise
         if stopped:
-            engine.remove(image.engine, name)
+            container_engine.remove(image.engine, name)
         return outcome

@@ -11,7 +11,7 @@ from swe17_jax.protocols import Outcome, Sandbox
 from swe17_jax.records import Changes, Kind, Node, Submission, Task, as_text
 from swe17_jax.sandbox.config import SandboxConfig
 from swe17_jax.sandbox.folder import check_files
-from swe17_jax.sandbox.opening import open_sandbox
+from swe17_jax.sandbox.kinds import open_sandbox
 
 MAX_CHANGED_MB = 256
 NOT_FOUND = 127  # a shell's status for a program that is not there

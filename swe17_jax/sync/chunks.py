@@ -15,9 +15,9 @@ import ml_dtypes
 import numpy as np
 from jax.sharding import NamedSharding, PartitionSpec
 
-from swe17_jax import world
+from swe17_jax.distributed import world
+from swe17_jax.distributed.sharding import overlap
 from swe17_jax.records import Needs
-from swe17_jax.sharding import overlap
 from swe17_jax.store import documents
 from swe17_jax.sync.codec import array_hash
 

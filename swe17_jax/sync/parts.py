@@ -16,7 +16,7 @@ from typing import Annotated, Any, Protocol
 import msgspec
 import numpy as np
 
-from swe17_jax import world
+from swe17_jax.distributed import world
 from swe17_jax.errors import InputError, require
 from swe17_jax.parallel import in_threads
 from swe17_jax.progress import bar

@@ -6,12 +6,13 @@ import threading
 from collections.abc import Callable, Mapping
 from typing import Any
 
-from swe17_jax import world
+from swe17_jax.distributed import world
 from swe17_jax.errors import Error
 from swe17_jax.progress import say
 from swe17_jax.protocols import Store
 from swe17_jax.store import documents, layout
 from swe17_jax.store.results import Ranking
+from swe17_jax.store.versions import History, Manifest, pin
 from swe17_jax.sync.chunks import (
     CHUNK_ELEMENTS,
     PUBLISHED,
@@ -25,7 +26,6 @@ from swe17_jax.sync.cleanup import clean_up
 from swe17_jax.sync.codec import DeltaError
 from swe17_jax.sync.config import SyncConfig
 from swe17_jax.sync.handler import DeltaCheckpointHandler, DeltaSave
-from swe17_jax.sync.history import History, Manifest, pin
 from swe17_jax.sync.subscriber import Subscriber
 
 

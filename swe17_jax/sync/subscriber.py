@@ -8,11 +8,11 @@ from swe17_jax.errors import InputError
 from swe17_jax.progress import bar, say, say_once
 from swe17_jax.protocols import Store
 from swe17_jax.records import Change, Needs
+from swe17_jax.store.versions import History, Manifest
 from swe17_jax.sync.cache import Cache
 from swe17_jax.sync.chunks import Weights
 from swe17_jax.sync.codec import DeltaError
 from swe17_jax.sync.handler import DeltaCheckpointHandler, DeltaRestore
-from swe17_jax.sync.history import History, Manifest
 from swe17_jax.sync.parts import SPARSE, host_memory
 
 

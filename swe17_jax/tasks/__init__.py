@@ -1,1 +1,1 @@
-"""Task files, the built-in tasks and grading."""
+"""The task file format."""

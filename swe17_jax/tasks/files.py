@@ -13,11 +13,11 @@ from typing import Any
 import xxhash
 
 from swe17_jax.errors import InputError, require
+from swe17_jax.grading.log_parsers import FORMATS
 from swe17_jax.jsonl import naming, parse_jsonl, read_jsonl
 from swe17_jax.records import Repo, Task
 from swe17_jax.sandbox import check_files
 from swe17_jax.sandbox.config import MAX_COMMAND_BYTES
-from swe17_jax.tasks.reports import FORMATS
 from swe17_jax.tasks.values import dump_case, parse_cases, text_of
 
 _TEXTS = (

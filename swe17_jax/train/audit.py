@@ -8,14 +8,15 @@ from typing import Any
 
 import jax
 
-from swe17_jax import world
+from swe17_jax.distributed import world
 from swe17_jax.errors import require
 from swe17_jax.progress import bar
 from swe17_jax.protocols import Store
-from swe17_jax.recipe.length import rewards
+from swe17_jax.recipe.length_penalty import rewards
+from swe17_jax.store import ledger
+from swe17_jax.store.versions import History, Manifest
 from swe17_jax.sync.chunks import PUBLISHED, digest
-from swe17_jax.sync.history import History, Manifest
-from swe17_jax.train import checkpoints, ledger
+from swe17_jax.train import checkpoints
 from swe17_jax.train.learner import Learner
 from swe17_jax.train.plan import Plan, take_step
 

@@ -12,13 +12,13 @@ import jax.numpy as jnp
 import orbax.checkpoint as ocp
 from etils import epath
 
-from swe17_jax import world
+from swe17_jax.distributed import world
 from swe17_jax.errors import Error, StoreError, require
 from swe17_jax.parallel import in_threads
 from swe17_jax.progress import say
 from swe17_jax.protocols import Store
 from swe17_jax.store import documents, layout
-from swe17_jax.train.step import TrainState
+from swe17_jax.train.gradient import TrainState
 
 _KEPT = 2  # the latest steps
 _SAVE_S = 6 * 3600  # Kimi's state is 8 TB, which Orbax's 20 minutes may not cover

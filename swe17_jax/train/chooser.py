@@ -4,13 +4,13 @@ from collections.abc import Callable, Mapping
 
 from swe17_jax.errors import Error
 from swe17_jax.protocols import Store
-from swe17_jax.recipe.length import budget
+from swe17_jax.recipe.length_penalty import budget
 from swe17_jax.records import SUCCESS
 from swe17_jax.store import layout
-from swe17_jax.sync.history import History
+from swe17_jax.store.ledger import Dropped, Entry, Trained, read_entry
+from swe17_jax.store.versions import History
+from swe17_jax.train.group_metrics import observe
 from swe17_jax.train.intake import INVALID, NO_SIGNAL, STALE, TRAINED, Arrival, Intake
-from swe17_jax.train.ledger import Dropped, Entry, Trained, read_entry
-from swe17_jax.train.observe import observe
 from swe17_jax.train.plan import Plan
 
 

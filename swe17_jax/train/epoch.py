@@ -3,7 +3,7 @@
 import dataclasses
 import time
 
-from swe17_jax import world
+from swe17_jax.distributed import world
 from swe17_jax.errors import Error
 from swe17_jax.protocols import Store
 from swe17_jax.store import documents, layout

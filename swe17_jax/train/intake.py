@@ -8,13 +8,13 @@ from swe17_jax.errors import InputError, require
 from swe17_jax.parallel import in_threads
 from swe17_jax.progress import say
 from swe17_jax.protocols import Store
-from swe17_jax.recipe import length
+from swe17_jax.recipe import length_penalty
 from swe17_jax.recipe.objective import has_signal
 from swe17_jax.records import Group
 from swe17_jax.store import documents, layout
 from swe17_jax.store.groups import GROUP_BYTES, check_group, decode_group
-from swe17_jax.sync.history import History
-from swe17_jax.train.ledger import read_ledger
+from swe17_jax.store.ledger import read_ledger
+from swe17_jax.store.versions import History
 from swe17_jax.train.plan import Plan
 
 TRAINED, STALE, NO_SIGNAL, INVALID = "trained", "stale", "no_signal", "invalid"
@@ -72,7 +72,7 @@ class Intake:
 
     def rewards(self, arrival: Arrival, step: int) -> list[float]:
         assert arrival.group
-        return length.rewards(self._plan.length, arrival.group, step + 1, self._budgets)
+        return length_penalty.rewards(self._plan.length, arrival.group, step + 1, self._budgets)
 
     def usable(self, step: int) -> int:
         with self._lock:

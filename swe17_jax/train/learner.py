@@ -14,10 +14,11 @@ from flax.traverse_util import flatten_dict
 from jax.sharding import Mesh
 from jax.typing import DTypeLike
 
+from swe17_jax.distributed.sharding import local_spans, sharding, ways
 from swe17_jax.errors import require
 from swe17_jax.model.attention import PLAIN, SPLASH
-from swe17_jax.model.checkpoint import put
 from swe17_jax.model.config import ModelConfig
+from swe17_jax.model.hf.checkpoint import put
 from swe17_jax.model.transformer import (
     Params,
     Transformer,
@@ -26,15 +27,14 @@ from swe17_jax.model.transformer import (
     param_shapes,
     param_shardings,
 )
-from swe17_jax.options import option
+from swe17_jax.options import Scope, option
 from swe17_jax.progress import bar
-from swe17_jax.recipe.orthogonal import muon
-from swe17_jax.sharding import local_spans, sharding, ways
+from swe17_jax.recipe.muon import muon
 from swe17_jax.sync.chunks import PUBLISHED, Weights, to_host
 from swe17_jax.train.checkpoints import placed_hash
-from swe17_jax.train.clipping import check_clippable
+from swe17_jax.train.gradient import Loss, Metrics, TrainState, accumulate, combine, update
 from swe17_jax.train.packing import Batch, Example, pack
-from swe17_jax.train.step import Loss, Metrics, TrainState, accumulate, combine, update
+from swe17_jax.train.qk_clip import check_clippable
 
 # A CPU would update them side by side, and hold all their temporaries at once. Other back ends ignore it.
 _ONE_PARAMETER_AT_A_TIME = {"xla_cpu_scheduler_type": "CPU_SCHEDULER_TYPE_MEMORY_OPTIMIZED"}
@@ -47,11 +47,14 @@ class OptimizerConfig:
     momentum: float = option(0.95, "Muon's Nesterov momentum.")
     weight_decay: float = option(0.0, "Decoupled weight decay.")
     max_grad_norm: float = option(1.0, "The gradient is scaled down to at most this norm.")
-    microbatch_tokens: int = option(512, "Tokens per device in one pass; gradients accumulate over passes.")
+    microbatch_tokens: int = option(
+        512, "Tokens per device in one pass; gradients accumulate over passes.", scope=Scope.CHANGEABLE
+    )
     remat: str = option(
         "auto",
         "Recompute each layer in the backward pass: less memory, a third more work. auto: unless on a CPU.",
         choices=("auto", "on", "off"),
+        scope=Scope.CHANGEABLE,
     )
     qk_clip: float = option(
         0.0, "Shrink a head's queries and keys if its logits pass this. Kimi used 100. 0: off."

@@ -6,18 +6,17 @@ import threading
 import time
 from collections.abc import Callable
 
-from swe17_jax import world
+from swe17_jax.distributed import world
 from swe17_jax.errors import require
 from swe17_jax.model.transformer import Params
 from swe17_jax.parallel import in_threads
 from swe17_jax.progress import say
 from swe17_jax.protocols import Store
-from swe17_jax.store import documents, layout
+from swe17_jax.store import documents, layout, ledger
 from swe17_jax.store.heartbeat import FINISHED, STOPPED, Periodic, TrainerStatus, heartbeat
 from swe17_jax.store.results import StepMetrics, read_run
-from swe17_jax.sync.history import is_done, pin, unpin
+from swe17_jax.store.versions import is_done, pin, unpin
 from swe17_jax.sync.publisher import Publisher
-from swe17_jax.train import ledger
 from swe17_jax.train.checkpoints import Checkpoints, list_checkpoints
 from swe17_jax.train.chooser import Chooser, NoSignal, Solved
 from swe17_jax.train.epoch import Epoch

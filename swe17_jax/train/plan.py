@@ -4,15 +4,15 @@ import dataclasses
 from typing import Any
 
 from swe17_jax.errors import require
-from swe17_jax.options import option
+from swe17_jax.options import Scope, option, section
 from swe17_jax.protocols import Store
-from swe17_jax.recipe.length import LengthConfig
+from swe17_jax.recipe.length_penalty import LengthConfig
 from swe17_jax.recipe.objective import Objective
 from swe17_jax.recipe.sampling import SamplingConfig
+from swe17_jax.store import ledger
 from swe17_jax.sync.config import SyncConfig
-from swe17_jax.train import ledger
+from swe17_jax.train.gradient import replays
 from swe17_jax.train.learner import Learner
-from swe17_jax.train.step import replays
 
 
 @dataclasses.dataclass(frozen=True)
@@ -20,11 +20,18 @@ class TrainConfig:
     groups_per_step: int = option(8, "Groups with signal in each optimizer step.")
     max_staleness: int = option(4, "A group whose oldest token is more optimizer steps behind is dropped.")
     lockstep_lag: int = option(0, "With --lockstep, how many steps the rollouts' weights are behind.")
-    checkpoint_every: int = option(25, "Steps between checkpoints. The steps since one are redone on resume.")
-    patience: int = option(256, "Give up after this many groups in a row that are invalid or have no signal.")
+    checkpoint_every: int = option(
+        25, "Steps between checkpoints. The steps since one are redone on resume.", scope=Scope.CHANGEABLE
+    )
+    patience: int = option(
+        256,
+        "Give up after this many groups in a row that are invalid or have no signal.",
+        scope=Scope.CHANGEABLE,
+    )
     prune: bool = option(
         False,
         "Delete checkpoint 0, and the groups from before the last two checkpoints. Replay starts there.",
+        scope=Scope.CHANGEABLE,
     )
 
     def __post_init__(self) -> None:
@@ -50,7 +57,7 @@ class Plan:
     vocab_size: int
     context: int
     settings: dict[str, Any]  # for the ledger
-    length: LengthConfig = dataclasses.field(default_factory=LengthConfig)
+    length: LengthConfig = section(LengthConfig)
     run: str = ""  # its id
     experts: int = 0
     routing_shape: tuple[int, int] = (0, 0)

@@ -21,9 +21,9 @@ from swe17_jax.store import documents, layout
 from swe17_jax.store.results import StepMetrics
 from swe17_jax.train.checkpoints import Checkpoints
 from swe17_jax.train.epoch import Epoch
+from swe17_jax.train.gradient import sft_loss
 from swe17_jax.train.learner import Learner, OptimizerConfig
 from swe17_jax.train.packing import Example
-from swe17_jax.train.step import sft_loss
 
 
 def _shuffled(examples: Sequence[Example], seed: int) -> Iterator[Example]:

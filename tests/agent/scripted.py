@@ -14,8 +14,8 @@ from swe17_jax.agent.limits import fit
 from swe17_jax.records import Case, Samples, Task
 from swe17_jax.rollout.grader import Grader
 from swe17_jax.sandbox import SandboxConfig, open_sandbox
-from swe17_jax.tokenizer import Tokenizer
-from tests.checkpoints import byte_tokenizer_files
+from swe17_jax.tokenizer.text import Tokenizer
+from tests.support.checkpoints import byte_tokenizer_files
 
 TOKENIZER = Tokenizer(byte_tokenizer_files())
 (END,) = TOKENIZER.stop_ids

@@ -13,7 +13,7 @@ from swe17_jax.agent import Environment
 from swe17_jax.agent.chat import ASK_FOR_SUMMARY
 from swe17_jax.agent.dialect import BEFORE_SUMMARY
 from swe17_jax.engine.config import EngineConfig
-from swe17_jax.engine.jax_engine import JaxEngine
+from swe17_jax.engine.native.engine import JaxEngine
 from swe17_jax.errors import InputError
 from swe17_jax.model.products import published
 from swe17_jax.model.transformer import Transformer
@@ -23,14 +23,14 @@ from swe17_jax.records import Group, Stop
 from swe17_jax.report.episodes import headline, transcript
 from swe17_jax.rollout.waves import play_in_waves
 from swe17_jax.store.groups import check_group, decode_group, encode_group
+from swe17_jax.store.ledger import examples
+from swe17_jax.train.gradient import rl_loss
 from swe17_jax.train.learner import Learner, OptimizerConfig
-from swe17_jax.train.ledger import examples
 from swe17_jax.train.packing import pack
-from swe17_jax.train.step import rl_loss
 from tests.agent.scripted import END, FIX, SUBMIT, TASK, TOKENIZER, make_agent, play
-from tests.checkpoints import QWEN3_MOE, tiny_model
 from tests.engine.test_jax_engine import prefilled, spy
-from tests.groups import one_device
+from tests.support.checkpoints import QWEN3_MOE, tiny_model
+from tests.support.groups import one_device
 
 
 class Echo(Environment):

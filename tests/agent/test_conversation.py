@@ -17,14 +17,14 @@ from swe17_jax.agent import Environment, formats
 from swe17_jax.agent.chat import ASK_FOR_SUMMARY
 from swe17_jax.agent.config import AgentConfig
 from swe17_jax.agent.tools import Call, tools_of
+from swe17_jax.presets.scripted import as_samples
 from swe17_jax.report.episodes import as_row
-from swe17_jax.run.scripted import as_samples
-from swe17_jax.run.sft_data import Encoder
-from swe17_jax.tokenizer import Tokenizer
+from swe17_jax.tokenizer.text import Tokenizer
+from swe17_jax.train.sft_data import Encoder
 from tests.agent.scripted import FIXED, TASK, make_agent, play
 from tests.agent.test_templates import FROM_TRL, MARKUP, MORE
-from tests.checkpoints import byte_tokenizer_files, smollm2_files
-from tests.kimi import TEMPLATES, kimi_files
+from tests.support.checkpoints import byte_tokenizer_files, smollm2_files
+from tests.support.kimi import TEMPLATES, kimi_files
 
 KIMI = TEMPLATES | {path.stem: path.read_text() for path in MORE if path.name.startswith("Kimi-K2")}
 QWEN = ["qwen3", "qwen3_coder", "qwen3_thinking_2507"]

@@ -12,11 +12,11 @@ from swe17_jax.agent.formats import fenced_manual
 from swe17_jax.agent.repair import brief, demonstration
 from swe17_jax.agent.tools import tools_of
 from swe17_jax.records import Stop
-from swe17_jax.tokenizer import Tokenizer
+from swe17_jax.tokenizer.text import Tokenizer
 from tests.agent.scripted import FIX, FIXED, SUBMIT, TASK, play
 from tests.agent.test_templates import FROM_TRL, MORE
-from tests.checkpoints import byte_tokenizer_files
-from tests.kimi import TEMPLATES, control_ids, kimi_files
+from tests.support.checkpoints import byte_tokenizer_files
+from tests.support.kimi import TEMPLATES, control_ids, kimi_files
 
 SOURCES = TEMPLATES | {path.stem: path.read_text() for path in MORE if path.name.startswith("Kimi-K2")}
 SOLVED, IDS = (1, Stop.SUBMITTED), control_ids()

@@ -12,9 +12,9 @@ from swe17_jax.agent.repair import brief, demonstration
 from swe17_jax.errors import InputError, SandboxError
 from swe17_jax.records import Case, Grade, Stop, as_text
 from swe17_jax.sandbox import SandboxConfig, open_sandbox
-from swe17_jax.tokenizer import Tokenizer
+from swe17_jax.tokenizer.text import Tokenizer
 from tests.agent.scripted import BROKEN, END, FIXED, TASK, TOKENIZER, Replies
-from tests.checkpoints import byte_tokenizer_files, metaspace_tokenizer_files
+from tests.support.checkpoints import byte_tokenizer_files, metaspace_tokenizer_files
 
 CONFIG = AgentConfig(context=1024, max_tokens=200)
 

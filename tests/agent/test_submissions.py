@@ -8,10 +8,10 @@ import sys
 
 import pytest
 
+from swe17_jax.grading.predictions import diff_of, patch_of
 from swe17_jax.records import Kind, Node, Task
 from swe17_jax.sandbox import SandboxConfig, open_sandbox, workspace
 from swe17_jax.sandbox.workspace import Workspace, apply_patch, at_start
-from swe17_jax.tasks.predictions import diff_of, patch_of
 from tests.agent.scripted import SUBMIT, bash, play
 
 CONFIG = SandboxConfig(timeout_s=60)

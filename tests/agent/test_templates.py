@@ -17,9 +17,9 @@ import tokenizers
 from swe17_jax.agent import Environment, ToolError, formats
 from swe17_jax.agent.chat import Chat
 from swe17_jax.agent.tools import Call, tools_of
-from swe17_jax.tokenizer import Tokenizer
+from swe17_jax.tokenizer.text import Tokenizer
 from tests.agent.scripted import FIX, SUBMIT, TASK, play
-from tests.checkpoints import byte_tokenizer_files
+from tests.support.checkpoints import byte_tokenizer_files
 
 FROM_TRL = Path(sys.prefix) / "share/trl/trl/chat_templates"
 MORE = sorted(Path(folder).glob("*.jinja")) if (folder := os.environ.get("SWE17_CHAT_TEMPLATES")) else []

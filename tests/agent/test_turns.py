@@ -18,10 +18,10 @@ from swe17_jax.agent import Environment, Grade
 from swe17_jax.errors import InputError
 from swe17_jax.records import Stop
 from swe17_jax.run.plugin import load_plugin
-from swe17_jax.tokenizer import Tokenizer
+from swe17_jax.tokenizer.text import Tokenizer
 from tests.agent.scripted import END, FIX, FIXED, SUBMIT, TASK, TOKENIZER, Replies, bash, make_agent, play
-from tests.checkpoints import byte_tokenizer_files
-from tests.test_tokenizer import THINKING
+from tests.support.checkpoints import byte_tokenizer_files
+from tests.tokenizer.test_tokenizer import THINKING
 
 SOLVED = 1, Stop.SUBMITTED
 

@@ -9,9 +9,9 @@ from swe17_jax.errors import InputError
 from swe17_jax.records import Group, Request
 from swe17_jax.store.groups import check_group
 from tests.engine.test_jax_engine import generate, kept_sets, run
-from tests.groups import episode, sampled_segment
+from tests.engine.vllm.site import LENGTH, SAMPLING
 from tests.recipe import reference
-from tests.vllm.site import LENGTH, SAMPLING
+from tests.support.groups import episode, sampled_segment
 
 
 def request(seed, length=40, max_tokens=8, **changes):

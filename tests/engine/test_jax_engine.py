@@ -7,17 +7,17 @@ import numpy as np
 import pytest
 from flax.traverse_util import flatten_dict
 
-from swe17_jax.engine import steps
+from swe17_jax.distributed.sharding import make_mesh
 from swe17_jax.engine.config import EngineConfig
-from swe17_jax.engine.jax_engine import JaxEngine
-from swe17_jax.engine.steps import Decoder
-from swe17_jax.engine.weights import DeviceWeights
+from swe17_jax.engine.native import steps
+from swe17_jax.engine.native.engine import JaxEngine
+from swe17_jax.engine.native.steps import Decoder
+from swe17_jax.engine.native.weights import DeviceWeights
 from swe17_jax.errors import Error, InputError
 from swe17_jax.recipe.sampling import SamplingConfig
 from swe17_jax.records import Request
-from swe17_jax.sharding import make_mesh
-from tests.checkpoints import tiny_model
 from tests.recipe import reference
+from tests.support.checkpoints import tiny_model
 
 OLD, NEW = tiny_model(0), tiny_model(1)
 SAMPLING = SamplingConfig(top_p=0.8, temperature=0.8, max_kept=8)

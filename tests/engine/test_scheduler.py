@@ -6,9 +6,9 @@ import jax
 import numpy as np
 import pytest
 
-from swe17_jax.engine import steps
-from swe17_jax.engine.scheduler import Job, Scheduler
-from swe17_jax.model.cache import Cache
+from swe17_jax.engine.native import steps
+from swe17_jax.engine.native.scheduler import Job, Scheduler
+from swe17_jax.model.kv_cache import Cache
 from swe17_jax.recipe.sampling import Draw
 from swe17_jax.records import Request
 

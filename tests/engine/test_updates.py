@@ -8,18 +8,18 @@ import numpy as np
 import pytest
 from flax.traverse_util import flatten_dict, unflatten_dict
 
-from swe17_jax.engine import weights as device_weights
+from swe17_jax.distributed.sharding import make_mesh
 from swe17_jax.engine.config import EngineConfig
-from swe17_jax.engine.jax_engine import JaxEngine
-from swe17_jax.sharding import make_mesh
+from swe17_jax.engine.native import weights as device_weights
+from swe17_jax.engine.native.engine import JaxEngine
 from swe17_jax.store.folder import FolderStore
 from swe17_jax.sync.config import SyncConfig
 from swe17_jax.sync.publisher import Publisher
 from swe17_jax.sync.subscriber import Subscriber
-from tests.checkpoints import tiny_model
-from tests.compiling import compilations
 from tests.engine.test_jax_engine import LENGTH, SAMPLING, assert_same, cold, generate, request, run
-from tests.groups import one_device
+from tests.support.checkpoints import tiny_model
+from tests.support.compiling import compilations
+from tests.support.groups import one_device
 from tests.sync.weights import as_bytes, rounded
 
 

@@ -9,8 +9,8 @@ import pytest
 import yaml
 from kubeflow_trainer_api.models import JobsetV1alpha2JobSet
 
-from swe17_jax.cli.flags import parse
-from swe17_jax.run.config import RunConfig
+from swe17_jax.commands.flags import parse
+from swe17_jax.config import RunConfig
 from swe17_jax.run.hosting import HostConfig
 from swe17_jax.run.preflight import PreflightConfig
 

@@ -8,8 +8,8 @@ from pathlib import Path
 
 import pytest
 
-from swe17_jax.cli.flags import parse
-from swe17_jax.run.config import RunConfig
+from swe17_jax.commands.flags import parse
+from swe17_jax.config import RunConfig
 
 START = ["prepare my-model", "run my-model"]
 DONE = {"status": 0}

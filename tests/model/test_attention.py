@@ -5,8 +5,8 @@ import jax.numpy as jnp
 import numpy as np
 import pytest
 
+from swe17_jax.distributed.sharding import make_mesh
 from swe17_jax.model import attention
-from swe17_jax.sharding import make_mesh
 
 LENGTH = 384
 

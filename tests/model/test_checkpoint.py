@@ -9,9 +9,9 @@ import safetensors.numpy
 
 from swe17_jax.errors import InputError
 from swe17_jax.model import load_model
-from swe17_jax.model.export import check_destination, write_model
-from swe17_jax.model.hub import read_files
-from tests.checkpoints import settings, tiny_model, write_tiny_model
+from swe17_jax.model.hf.export import check_destination, write_model
+from swe17_jax.model.hf.hub import read_files
+from tests.support.checkpoints import settings, tiny_model, write_tiny_model
 
 UP = "model.layers.1.mlp.up_proj.weight"
 

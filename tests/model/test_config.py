@@ -7,7 +7,7 @@ import pytest
 from swe17_jax.errors import InputError
 from swe17_jax.model.config import read_config
 from swe17_jax.model.transformer import count_parameters
-from tests.checkpoints import KIMI, QWEN3_MOE, settings
+from tests.support.checkpoints import KIMI, QWEN3_MOE, settings
 
 PUBLISHED = Path(__file__).parents[3] / "shared" / "data" / "configs"
 

@@ -10,8 +10,9 @@ import pytest
 from huggingface_hub import constants
 
 from swe17_jax.errors import InputError
-from swe17_jax.model import export, hub, load_model
-from tests.checkpoints import byte_tokenizer_files, settings, write_tiny_model
+from swe17_jax.model import load_model
+from swe17_jax.model.hf import export, hub
+from tests.support.checkpoints import byte_tokenizer_files, settings, write_tiny_model
 
 NAME = "someone/tiny"
 

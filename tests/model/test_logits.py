@@ -9,14 +9,15 @@ import numpy as np
 import pytest
 import safetensors.numpy
 
-from swe17_jax.model import export, load_model
-from swe17_jax.model.cache import Cache
-from swe17_jax.model.export import write_model
-from swe17_jax.model.hub import Model, config_of, read_files
+from swe17_jax.model import load_model
+from swe17_jax.model.hf import export
+from swe17_jax.model.hf.export import write_model
+from swe17_jax.model.hf.hub import Model, config_of, read_files
+from swe17_jax.model.kv_cache import Cache
 from swe17_jax.model.transformer import Transformer, to_logits
-from swe17_jax.tokenizer import Tokenizer
-from tests.checkpoints import KIMI, QWEN3_MOE, SIZES, SMOLLM2, large_weights, settings, smollm2_files
-from tests.groups import one_device
+from swe17_jax.tokenizer.text import Tokenizer
+from tests.support.checkpoints import KIMI, QWEN3_MOE, SIZES, SMOLLM2, large_weights, settings, smollm2_files
+from tests.support.groups import one_device
 
 torch = pytest.importorskip("torch")
 transformers = pytest.importorskip("transformers")

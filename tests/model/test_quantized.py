@@ -9,14 +9,15 @@ import numpy as np
 import pytest
 import safetensors.numpy
 
+from swe17_jax.distributed.sharding import make_mesh, sharding
 from swe17_jax.errors import InputError
-from swe17_jax.model import hub, load_model
-from swe17_jax.model.checkpoint import put
+from swe17_jax.model import load_model
 from swe17_jax.model.config import read_config
-from swe17_jax.model.quantization import read_quantization
-from swe17_jax.model.shards import Shards
-from swe17_jax.sharding import make_mesh, sharding
-from tests.checkpoints import KIMI, settings, write_tiny_model
+from swe17_jax.model.hf import hub
+from swe17_jax.model.hf.checkpoint import put
+from swe17_jax.model.hf.quantization import read_quantization
+from swe17_jax.model.hf.shards import Shards
+from tests.support.checkpoints import KIMI, settings, write_tiny_model
 
 FP8 = {"quant_method": "fp8", "fmt": "e4m3", "weight_block_size": [128, 128]}
 

@@ -10,10 +10,10 @@ from swe17_jax.run.stored import shared_settings
 from swe17_jax.store import documents, layout
 from swe17_jax.store.folder import FolderStore
 from swe17_jax.store.groups import encode_group
+from swe17_jax.store.ledger import Entry, Trained
 from swe17_jax.store.results import Evaluation, RunRecord, StepMetrics
-from swe17_jax.tokenizer import Tokenizer
-from swe17_jax.train.ledger import Entry, Trained
-from tests.checkpoints import byte_tokenizer_files
+from swe17_jax.tokenizer.text import Tokenizer
+from tests.support.checkpoints import byte_tokenizer_files
 
 FILES = byte_tokenizer_files()
 TOKENIZER = Tokenizer(FILES)

@@ -10,10 +10,10 @@ from playwright.sync_api import sync_playwright
 
 from swe17_jax.report import charts, page
 from swe17_jax.store import layout
-from swe17_jax.tokenizer import Tokenizer
-from tests.checkpoints import byte_tokenizer_files, metaspace_tokenizer_files
-from tests.commands import call
+from swe17_jax.tokenizer.text import Tokenizer
 from tests.report.made_up import group, write_run
+from tests.support.checkpoints import byte_tokenizer_files, metaspace_tokenizer_files
+from tests.support.commands import call
 
 MARKUP = '</pre></details><script>document.title = "ran"</script><img src=x> &amp; {{ 7 * 7 }} $x^$ 修复'
 QUIET = (

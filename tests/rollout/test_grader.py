@@ -3,11 +3,11 @@ import asyncio
 import pytest
 
 from swe17_jax.errors import Error, SandboxError
+from swe17_jax.presets.tiny_tasks import arithmetic_tasks
 from swe17_jax.records import Grade
 from swe17_jax.rollout import grader
 from swe17_jax.rollout.draws import nth_task
 from swe17_jax.sandbox import SandboxConfig
-from swe17_jax.tasks.arithmetic import arithmetic_tasks
 
 TASKS = arithmetic_tasks()[0]
 

@@ -9,6 +9,7 @@ import numpy as np
 import pytest
 
 from swe17_jax.errors import Error, InputError, StoreError
+from swe17_jax.presets.tiny_tasks import arithmetic_tasks
 from swe17_jax.report.status import read_status
 from swe17_jax.rollout.host import Assignment, Host
 from swe17_jax.rollout.play import RolloutConfig
@@ -16,11 +17,10 @@ from swe17_jax.store import documents, layout
 from swe17_jax.store.folder import FolderStore
 from swe17_jax.store.heartbeat import FINISHED, STOPPED, HostStatus, Periodic, TrainerStatus, read_hosts
 from swe17_jax.store.results import Evaluation, RunRecord, StepMetrics
+from swe17_jax.store.versions import Note
 from swe17_jax.sync.config import SyncConfig
-from swe17_jax.sync.history import Note
 from swe17_jax.sync.publisher import Publisher
-from swe17_jax.tasks.arithmetic import arithmetic_tasks
-from tests.groups import episode, segment
+from tests.support.groups import episode, segment
 
 TRAIN, HELD_OUT = arithmetic_tasks()
 STEPS = 5

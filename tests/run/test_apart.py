@@ -1,6 +1,6 @@
 """The trainer and hosts as processes of their own, on an emulated bucket."""
 
-from tests.soak import LINK_FAULTS, Soak
+from tests.support.soak import LINK_FAULTS, Soak
 
 STEPS = 30
 

@@ -5,16 +5,17 @@ import json
 import jax
 import pytest
 
+from swe17_jax.distributed.profiling import Profiler
 from swe17_jax.errors import InputError
-from swe17_jax.model.export import write_model
-from swe17_jax.model.hub import config_of
+from swe17_jax.model.hf.export import write_model
+from swe17_jax.model.hf.hub import config_of
 from swe17_jax.model.transformer import random_params
-from swe17_jax.profiling import Profiler
-from swe17_jax.run import long, preset, run
+from swe17_jax.presets import long
+from swe17_jax.presets.long_tasks import log_tasks
+from swe17_jax.run import preset, run
 from swe17_jax.tasks.files import dump_tasks
-from swe17_jax.tasks.logs import log_tasks
-from tests.commands import finish
-from tests.compiling import compilations
+from tests.support.commands import finish
+from tests.support.compiling import compilations
 
 COIN = """
 import random

@@ -1,4 +1,4 @@
-"""A user's own advantage and loss. tests/run/test_tiny.py trains with them."""
+"""A user's own advantage and loss. tests/presets/test_tiny.py trains with them."""
 
 from pathlib import Path
 
@@ -10,8 +10,8 @@ from swe17_jax.recipe import Objective
 from swe17_jax.recipe.objective import LossConfig
 from swe17_jax.run import preset, run
 from swe17_jax.run.plugin import load_objective
-from swe17_jax.train import ledger
-from tests.groups import group
+from swe17_jax.store import ledger
+from tests.support.groups import group
 
 ROOT = Path(__file__).parents[2]
 

@@ -5,8 +5,8 @@ import signal
 import pytest
 
 from swe17_jax.store.folder import FolderStore
-from tests.cluster import Cluster
-from tests.tiny_kimi import run_on_two_pairs, start_pair, write_tiny_kimi
+from tests.support.cluster import Cluster
+from tests.support.tiny_kimi import run_on_two_pairs, start_pair, write_tiny_kimi
 
 
 @pytest.mark.slow

@@ -13,15 +13,16 @@ import pytest
 
 from swe17_jax.agent.chat import ASK_FOR_SUMMARY
 from swe17_jax.agent.formats import fenced_manual
+from swe17_jax.agent.function_tools import FunctionTools
 from swe17_jax.agent.tools import tools_of
-from swe17_jax.model import hub, load_model
-from swe17_jax.model.export import write_model
+from swe17_jax.model import load_model
+from swe17_jax.model.hf import hub
+from swe17_jax.model.hf.export import write_model
 from swe17_jax.model.transformer import random_params
-from swe17_jax.run import small_model
-from swe17_jax.run.function_tools import FunctionTools
+from swe17_jax.presets import small_model
 from swe17_jax.tasks.files import hold_out, load_tasks
-from tests.commands import finish, start
-from tests.tasks.test_synth import write
+from tests.curation.test_synth import write
+from tests.support.commands import finish, start
 
 PAGE = Path(__file__).parents[2] / "docs/repository.md"
 CODE = "def on():\n    return True\n\n\ndef off():\n    return False\n\n\ndef lit():\n    return not off()\n"

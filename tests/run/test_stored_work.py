@@ -10,8 +10,8 @@ from swe17_jax.run import task_sets
 from swe17_jax.run.plugin import plugin_digest
 from swe17_jax.tasks.files import load_tasks
 from tests.agent.scripted import BROKEN, FIXED
-from tests.checkpoints import byte_tokenizer_files, write_tiny_model
-from tests.commands import call, json_lines
+from tests.support.checkpoints import byte_tokenizer_files, write_tiny_model
+from tests.support.commands import call, json_lines
 
 pytestmark = pytest.mark.usefixtures("laptop")
 

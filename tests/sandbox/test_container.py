@@ -15,12 +15,12 @@ import time
 import pytest
 
 from swe17_jax.errors import BrokenTask, SandboxError
+from swe17_jax.grading.verifier import Verifier
 from swe17_jax.protocols import Outcome
 from swe17_jax.records import Task, as_text
 from swe17_jax.sandbox import SandboxConfig, check_sandbox, open_sandbox
 from swe17_jax.sandbox.config import MAX_PROCESSES
-from swe17_jax.tasks.grading import Verifier
-from tests.images import image, podman  # noqa: F401
+from tests.support.images import image, podman  # noqa: F401
 
 FILES = {
     "a.py": "n = 1\n",

@@ -16,7 +16,7 @@ from swe17_jax.protocols import Outcome
 from swe17_jax.records import Task
 from swe17_jax.sandbox import SandboxConfig, check_sandbox, open_sandbox
 from swe17_jax.sandbox.config import KINDS
-from tests.images import image, podman  # noqa: F401
+from tests.support.images import image, podman  # noqa: F401
 
 
 @pytest.fixture(params=[*KINDS, "container"])

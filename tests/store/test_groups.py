@@ -11,7 +11,7 @@ from swe17_jax.errors import InputError
 from swe17_jax.records import Group
 from swe17_jax.store import documents
 from swe17_jax.store.groups import check_group, decode_group, encode_group
-from tests.groups import episode, group, segment
+from tests.support.groups import episode, group, segment
 
 LIMITS = {"vocab_size": 96, "context": 64, "max_kept": 4}
 EPISODES = st.tuples(st.none() | st.floats(-9, 9), st.lists(st.integers(1, 9), min_size=1, max_size=3))

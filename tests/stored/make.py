@@ -11,13 +11,13 @@ import sys
 import tarfile
 from pathlib import Path
 
+from swe17_jax.presets import long
+from swe17_jax.presets.long_tasks import log_tasks
 from swe17_jax.report.metrics import read_metrics
-from swe17_jax.run import long
 from swe17_jax.store.folder import FolderStore
 from swe17_jax.tasks.files import dump_tasks
-from swe17_jax.tasks.logs import log_tasks
-from tests.checkpoints import write_tiny_model
-from tests.commands import finish
+from tests.support.checkpoints import write_tiny_model
+from tests.support.commands import finish
 
 PLUGIN = """from swe17_jax.agent import Environment, Grade
 

@@ -13,15 +13,15 @@ from swe17_jax.model import load_model
 from swe17_jax.run.replaying import ReplayConfig, replay
 from swe17_jax.run.roles import make_learner
 from swe17_jax.run.stored import read_stored
-from swe17_jax.store import documents
+from swe17_jax.store import documents, ledger
 from swe17_jax.store.folder import FolderStore
 from swe17_jax.sync.chunks import PUBLISHED, digest
 from swe17_jax.tasks.files import load_tasks
-from swe17_jax.train import checkpoints, ledger
+from swe17_jax.train import checkpoints
 from swe17_jax.train.plan import take_step
-from tests.commands import call, json_lines
-from tests.groups import one_device
 from tests.stored.make import processor
+from tests.support.commands import call, json_lines
+from tests.support.groups import one_device
 
 
 @pytest.fixture(params=range(1, documents.FORMAT + 1))

@@ -11,11 +11,11 @@ from hypothesis import given, settings
 from hypothesis import strategies as st
 from ml_dtypes import bfloat16 as BF16
 
-from experiments.codec_size import CASES, UNIFORM, encode_plain, entropy_bytes, update
 from swe17_jax.errors import InputError
 from swe17_jax.sync import codec as framing
 from swe17_jax.sync import ulp
 from swe17_jax.sync.codec import CODECS, DeltaError, apply_delta, array_hash, delta_hashes, encode_delta
+from tests.long.codec_size import CASES, UNIFORM, encode_plain, entropy_bytes, update
 
 HEADER, CHECKSUM = 37, 16
 DENSE, SPARSE, ULP = range(3)

@@ -7,10 +7,10 @@ import sys
 from pathlib import Path
 
 from swe17_jax.store.folder import FolderStore
+from swe17_jax.store.versions import History
 from swe17_jax.sync.chunks import PUBLISHED, Spec, digest, zeros
-from swe17_jax.sync.history import History
+from tests.support.tiny_kimi import free_address
 from tests.sync.two_processes import ELEMENTS, masters
-from tests.tiny_kimi import free_address
 
 
 def test_each_of_two_processes_publishes_and_fetches_about_half(tmp_path):

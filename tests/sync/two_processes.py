@@ -9,12 +9,12 @@ import jax
 import numpy as np
 from flax.traverse_util import flatten_dict
 
-from swe17_jax import world
-from swe17_jax.engine.weights import DeviceWeights
-from swe17_jax.model.checkpoint import put
+from swe17_jax.distributed import world
+from swe17_jax.distributed.processes import WorldConfig, joined
+from swe17_jax.distributed.sharding import make_mesh, sharding
+from swe17_jax.engine.native.weights import DeviceWeights
+from swe17_jax.model.hf.checkpoint import put
 from swe17_jax.model.transformer import param_shardings
-from swe17_jax.run.pod import WorldConfig, joined
-from swe17_jax.sharding import make_mesh, sharding
 from swe17_jax.store import layout
 from swe17_jax.store.folder import FolderStore
 from swe17_jax.sync import parts
@@ -22,8 +22,8 @@ from swe17_jax.sync.config import SyncConfig
 from swe17_jax.sync.publisher import Publisher
 from swe17_jax.sync.subscriber import Subscriber
 from swe17_jax.train.checkpoints import Checkpoints
-from swe17_jax.train.step import TrainState
-from tests.checkpoints import QWEN3_MOE, tiny_model
+from swe17_jax.train.gradient import TrainState
+from tests.support.checkpoints import QWEN3_MOE, tiny_model
 from tests.sync.weights import rounded
 
 MODEL = tiny_model(**QWEN3_MOE | {"moe_intermediate_size": 256})

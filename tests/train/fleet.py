@@ -15,11 +15,11 @@ import time
 from swe17_jax.rollout.listener import Listener
 from swe17_jax.store import documents, layout
 from swe17_jax.store.heartbeat import HostStatus
+from swe17_jax.store.ledger import read_entry
 from swe17_jax.store.results import RunRecord
-from swe17_jax.sync.history import History
+from swe17_jax.store.versions import History
 from swe17_jax.train.checkpoints import list_checkpoints
-from swe17_jax.train.ledger import read_entry
-from tests.groups import group
+from tests.support.groups import group
 from tests.train.script import HANG_S, Script, status_once, trainer, upload, useful, versions
 
 PAGE = 1000  # the keys that GCS lists in one request

@@ -7,24 +7,24 @@ import threading
 import time
 from pathlib import Path
 
-from swe17_jax.recipe.length import LengthConfig
+from swe17_jax.recipe.length_penalty import LengthConfig
 from swe17_jax.recipe.objective import LossConfig, Objective
 from swe17_jax.recipe.sampling import SamplingConfig
 from swe17_jax.records import Group
 from swe17_jax.store import documents, layout
 from swe17_jax.store.groups import encode_group
 from swe17_jax.store.heartbeat import TrainerStatus
+from swe17_jax.store.ledger import read_ledger
 from swe17_jax.store.results import Evaluation
+from swe17_jax.store.versions import History, pinned, unpin
 from swe17_jax.sync.config import SyncConfig
-from swe17_jax.sync.history import History, pinned, unpin
 from swe17_jax.train.checkpoints import list_checkpoints
+from swe17_jax.train.gradient import rl_loss
 from swe17_jax.train.learner import Learner, OptimizerConfig
-from swe17_jax.train.ledger import read_ledger
 from swe17_jax.train.loop import Trainer
 from swe17_jax.train.plan import Plan, TrainConfig
-from swe17_jax.train.step import rl_loss
-from tests.checkpoints import tiny_model
-from tests.groups import group, one_device
+from tests.support.checkpoints import tiny_model
+from tests.support.groups import group, one_device
 
 MODEL = tiny_model(num_hidden_layers=1)
 OFF = LengthConfig()

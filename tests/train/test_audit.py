@@ -8,9 +8,9 @@ import pytest
 from swe17_jax.errors import InputError
 from swe17_jax.store import layout
 from swe17_jax.store.folder import FolderStore
-from swe17_jax.sync.history import Manifest
+from swe17_jax.store.ledger import Entry, read_entry
+from swe17_jax.store.versions import Manifest
 from swe17_jax.train.audit import audit
-from swe17_jax.train.ledger import Entry, read_entry
 from tests.train.script import (
     alter,
     learner,

@@ -2,12 +2,12 @@
 
 import pytest
 
-from swe17_jax.recipe.length import LengthConfig
+from swe17_jax.recipe.length_penalty import LengthConfig
 from swe17_jax.report.metrics import read_metrics
 from swe17_jax.store import layout
+from swe17_jax.store.ledger import Entry, read_ledger
 from swe17_jax.train.audit import audit
-from swe17_jax.train.ledger import Entry, read_ledger
-from tests.recipe.test_length import group
+from tests.recipe.test_length_penalty import group
 from tests.train.script import Script, alter, learner, lose_checkpoint, plan, trainer, upload
 
 LENGTH = LengthConfig("alternating", phase_steps=1, turn_cost=0)

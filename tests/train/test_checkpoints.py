@@ -8,12 +8,12 @@ import numpy as np
 import orbax.checkpoint as ocp
 import pytest
 
+from swe17_jax.distributed.sharding import make_mesh, sharding
 from swe17_jax.errors import Error, StoreError
-from swe17_jax.sharding import make_mesh, sharding
 from swe17_jax.store import layout
 from swe17_jax.train.checkpoints import Checkpoints, list_checkpoints, restore
-from swe17_jax.train.step import TrainState
-from tests.groups import one_device
+from swe17_jax.train.gradient import TrainState
+from tests.support.groups import one_device
 from tests.train.script import flip_a_byte, lose_checkpoint, saved
 
 # Random bits do not compress, so no decompressor notices damage to them.

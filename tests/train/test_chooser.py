@@ -7,12 +7,11 @@ import numpy as np
 import pytest
 from scipy import stats
 
-from swe17_jax.store import documents, layout
+from swe17_jax.store import documents, layout, ledger
 from swe17_jax.store.groups import GROUP_BYTES
-from swe17_jax.sync.history import History, Manifest
-from swe17_jax.train import ledger
+from swe17_jax.store.versions import History, Manifest
 from swe17_jax.train.chooser import Chooser
-from tests.groups import group
+from tests.support.groups import group
 from tests.train.script import Watched, plan, upload, useful
 
 

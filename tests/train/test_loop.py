@@ -10,9 +10,9 @@ from swe17_jax.errors import Error
 from swe17_jax.report.metrics import read_metrics
 from swe17_jax.store import layout
 from swe17_jax.store.heartbeat import FINISHED, STOPPED
-from swe17_jax.sync.history import pinned
-from swe17_jax.train.ledger import read_ledger
-from tests.groups import group
+from swe17_jax.store.ledger import read_ledger
+from swe17_jax.store.versions import pinned
+from tests.support.groups import group
 from tests.train.script import (
     Script,
     Watched,

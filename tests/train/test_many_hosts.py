@@ -1,4 +1,4 @@
-"""The trainer's requests do not grow with the run. experiments/many_hosts.py runs the long form."""
+"""The trainer's requests do not grow with the run. tests/long/many_hosts.py runs the long form."""
 
 from swe17_jax.store import layout
 from tests.train.fleet import lengthen, restart, run_with_hosts

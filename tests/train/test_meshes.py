@@ -10,19 +10,19 @@ import optax
 import pytest
 from jax.extend.core import jaxprs_in_params
 
+from swe17_jax.distributed.sharding import make_mesh
 from swe17_jax.errors import InputError
 from swe17_jax.model.transformer import Transformer
 from swe17_jax.recipe.objective import Objective
 from swe17_jax.recipe.sampling import SamplingConfig
-from swe17_jax.sharding import make_mesh
+from swe17_jax.store import ledger
 from swe17_jax.store.groups import decode_group, encode_group
-from swe17_jax.train import ledger
-from swe17_jax.train.clipping import clip_logits
+from swe17_jax.train.gradient import rl_loss, sft_loss
 from swe17_jax.train.learner import Learner, OptimizerConfig, compiler_options
 from swe17_jax.train.packing import pack
-from swe17_jax.train.step import rl_loss, sft_loss
-from tests.checkpoints import KIMI, QWEN3_MOE, tiny_model
-from tests.groups import one_device, sampled_groups
+from swe17_jax.train.qk_clip import clip_logits
+from tests.support.checkpoints import KIMI, QWEN3_MOE, tiny_model
+from tests.support.groups import one_device, sampled_groups
 from tests.train.test_step import assert_close, gradient
 
 VOCABULARY = 2056  # the size of nothing else

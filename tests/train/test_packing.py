@@ -10,9 +10,9 @@ from hypothesis import strategies as st
 from swe17_jax.errors import InputError
 from swe17_jax.recipe import Objective
 from swe17_jax.records import Group
-from swe17_jax.train import ledger
+from swe17_jax.store import ledger
 from swe17_jax.train.packing import Example, from_demonstration, from_segment, pack
-from tests.groups import episode, segment
+from tests.support.groups import episode, segment
 
 # Three token ids, so that sequences often begin alike or contain each other.
 SEQUENCES = st.lists(st.tuples(st.integers(0, 2), st.integers(0, 12)), min_size=2, max_size=17)

@@ -9,12 +9,12 @@ from swe17_jax.report.metrics import read_metrics
 from swe17_jax.store import layout
 from swe17_jax.store.folder import FolderStore
 from swe17_jax.store.groups import encode_group
+from swe17_jax.store.ledger import read_ledger
 from swe17_jax.sync.chunks import digest
 from swe17_jax.sync.subscriber import Subscriber
 from swe17_jax.train.audit import audit
 from swe17_jax.train.epoch import Epoch
-from swe17_jax.train.ledger import read_ledger
-from tests.groups import group
+from tests.support.groups import group
 from tests.train.script import (
     Script,
     Watched,

@@ -8,19 +8,19 @@ import optax
 import pytest
 from flax.traverse_util import flatten_dict
 
-from swe17_jax.model.hub import Model
+from swe17_jax.distributed.sharding import make_mesh
+from swe17_jax.model.hf.hub import Model
 from swe17_jax.model.transformer import Transformer, muon_matrices
 from swe17_jax.recipe import muon
 from swe17_jax.recipe.objective import LossConfig, Objective
 from swe17_jax.recipe.sampling import SamplingConfig
-from swe17_jax.sharding import make_mesh
-from swe17_jax.train import ledger
+from swe17_jax.store import ledger
+from swe17_jax.train.gradient import accumulate, average, replays, rl_loss, sft_loss
 from swe17_jax.train.learner import Learner, OptimizerConfig
 from swe17_jax.train.packing import from_demonstration, pack
-from swe17_jax.train.step import accumulate, average, replays, rl_loss, sft_loss
-from tests.checkpoints import tiny_model
-from tests.compiling import compilations
-from tests.groups import one_device, sampled_groups
+from tests.support.checkpoints import tiny_model
+from tests.support.compiling import compilations
+from tests.support.groups import one_device, sampled_groups
 
 # A vocabulary this large takes the path that gathers the kept rows.
 MODEL = tiny_model(vocab_size=2048, tie_word_embeddings=True)

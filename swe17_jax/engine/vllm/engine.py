@@ -19,7 +19,7 @@ from swe17_jax.protocols import Store
 from swe17_jax.recipe.sampling import SamplingConfig
 from swe17_jax.records import Change, Request, Samples
 from swe17_jax.store import exports
-from swe17_jax.tokenizer import Tokenizer
+from swe17_jax.tokenizer.text import Tokenizer
 
 _FIRST_REST_S, _LONGEST_REST_S = 0.25, 30.0
 _POLL_S, _REMIND_S = 0.2, 60.0

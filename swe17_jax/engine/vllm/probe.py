@@ -18,7 +18,7 @@ from swe17_jax.model.config import ModelConfig
 from swe17_jax.model.transformer import Params, Transformer
 from swe17_jax.recipe.sampling import SamplingConfig
 from swe17_jax.records import Request
-from swe17_jax.tokenizer import Tokenizer
+from swe17_jax.tokenizer.text import Tokenizer
 
 _TEXTS = (
     "def mean(values):\n\treturn sum(values) / len(values)  # 1234.5\n",

@@ -1,0 +1,32 @@
+"""The flags of `tasks import`."""
+
+import dataclasses
+
+from swe17_jax.curation.stage import OUT_HELP
+from swe17_jax.grading.log_parsers import FORMATS
+from swe17_jax.options import option
+
+
+@dataclasses.dataclass(frozen=True)
+class ImportConfig:
+    input: str = option(
+        "",
+        "A JSON, JSON Lines or Parquet file, gzipped or not; or a Harbor task's folder, or a folder of them.",
+    )
+    out: str = option("", OUT_HELP)
+    ids: str = option(
+        "",
+        "Import only these, separated by commas: ids, patterns such as django__*, and ranges of the number "
+        "that ends an id. 601-974 is MBPP's training split.",
+    )
+    image: str = option(
+        "", "For repository tasks: another image. {id} stands for the task's id, in lower case."
+    )
+    workdir: str = option("", "For repository tasks: another folder of the image to work in.")
+    command: str = option(
+        "", "For repository tasks: another test command. {tests} stands for the task's test files."
+    )
+    report: str = option("", "The format of that command's output.", choices=("", *FORMATS))
+
+    def image_of(self, task_id: str) -> str:
+        return self.image.replace("{id}", task_id.lower())

@@ -1,0 +1,151 @@
+"""Harbor's task folders, the format of Terminal-Bench 2."""
+
+import base64
+import contextlib
+import posixpath
+import re
+import shlex
+from collections.abc import Iterator
+from pathlib import Path
+
+from swe17_jax.curation.importing import harbor_config
+from swe17_jax.curation.importing.config import ImportConfig
+from swe17_jax.curation.importing.rows import Row, Unsupported
+from swe17_jax.errors import InputError, require
+
+CONFIG = "task.toml"
+MAX_FOLDER_MB = 4  # escaped as JSON, three such folders still fit a task file's line
+MAX_FOLDER_FILES = 5_000
+
+_UNPACK = ".harbor_tests.sh"
+# reward.json comes first. In it, "reward" must be 1, or else every value. An inner object counts as 0.
+_VERIFY = r"""rm -rf /logs/verifier && mkdir -p /logs/verifier || exit
+/tests/test.sh
+reward=$(cat /logs/verifier/reward.json 2>/dev/null || cat /logs/verifier/reward.txt)
+reward=$(sed -E ':a; s/(.)\{[^{}]*\}/\10/; ta' <<<"${reward//[[:space:]]}")
+grep -Eq '^1(\.0*)?$|[{,]"reward":1(\.0*)?[,}]|^\{("[^"]*":1(\.0*)?,?)+\}$' <<<"$reward"
+"""
+_DOWNLOADS = re.compile(r"\b(?:apt(?:-get)?|pip3?|npm) (?:update|install)\b|\b(?:curl|wget|uvx) ")
+
+
+def folders(path: Path) -> list[Path]:
+    """Harbor's own downloads lie one level further down, under a hash."""
+    path = path.resolve() if path.is_dir() else path.parent.resolve()
+    found = {config.parent for above in ("", "*/", "*/*/") for config in path.glob(above + CONFIG)}
+    require(
+        found, f"{path} holds no {CONFIG}: give a Harbor task's folder, a folder of them, or a file of rows"
+    )
+    return sorted(folder for folder in found if found.isdisjoint(folder.parents))
+
+
+def convert(folder: Path, config: ImportConfig) -> Row:
+    settings = harbor_config.parse(_text(folder, CONFIG))
+    if features := [*settings.unsupported(), *_unsupported_files(folder)]:
+        raise Unsupported("; ".join(features))
+    prompt, script = _without_canary(_text(folder, "instruction.md")), _text(folder, "tests/test.sh")
+    if not prompt.strip():
+        raise Unsupported("no_prompt: instruction.md is blank")
+
+    remarks = []
+    has_dockerfile = (folder / "environment/Dockerfile").exists()
+    image = config.image_of(folder.name) or settings.environment.docker_image
+    if not image:
+        require(has_dockerfile, "it has no environment/Dockerfile, and its task.toml no docker_image")
+        image = "localhost/harbor-" + "-".join(re.findall("[a-z0-9]+", folder.name.lower()) or ["task"])
+        remarks.append(
+            f"build: first run {shlex.join(['docker', 'build', '-t', image, f'{folder}/environment'])}"
+        )
+    if not config.command and _DOWNLOADS.search(script):
+        remarks.append("network: tests/test.sh seems to download, and the sandbox has no network")
+    workdir = config.workdir or settings.environment.workdir  # with none, the image's own
+    if workdir == "/":
+        raise Unsupported("workdir: it works in /, which cannot be a workspace; give --workdir")
+
+    solution = ""
+    if (folder / "solution/solve.sh").exists():
+        variables = harbor_config.exports({"DEBIAN_FRONTEND": "noninteractive", **settings.solution.env})
+        solution = f"{_unpack(folder, 'solution')}{variables}/solution/solve.sh\n"
+    run = config.command.replace("{tests}", "/tests") or _VERIFY
+    return {
+        "prompt": prompt,
+        "image": image,
+        "workdir": workdir,
+        "files": {} if has_dockerfile else _uploads(folder),
+        "solution_command": solution,
+        "tests": {_UNPACK: _unpack(folder, "tests")},
+        "command": f"source ./{_UNPACK}; rm {_UNPACK}\n{harbor_config.exports(settings.verifier.env)}{run}",
+        "report": config.report,
+        "timeout_s": max(settings.verifier.timeout_sec, settings.agent.timeout_sec),
+        "memory_mb": settings.memory_mb(),
+        "remark": "; ".join(remarks),
+    }
+
+
+def _unsupported_files(folder: Path) -> Iterator[str]:
+    if any(folder.glob("environment/*compose.y*ml")):
+        yield "compose: it has a compose file, for several containers"
+    if any(any(folder.glob(f"{name}/**/.harborignore")) for name in ("tests", "solution")):
+        yield "harborignore: it filters its files"
+
+
+def _without_canary(instruction: str) -> str:
+    """Leading comments that mark a benchmark's text are not for the agent."""
+    lines = instruction.split("\n")
+    marks = (line.strip().startswith(("#", "<!--")) and "canary" in line.lower() for line in lines)
+    return "\n".join(lines[[*marks, False].index(False) :]).lstrip("\n")
+
+
+def _uploads(folder: Path) -> dict[str, str]:
+    """With no Dockerfile in it, environment/ is copied to the working folder."""
+    files = {}
+    for path, data in _tree(folder, "environment"):
+        try:
+            files[path] = data.decode()
+        except UnicodeDecodeError:
+            raise Unsupported(f"binary_file: environment/{path} is not text") from None
+    return files
+
+
+def _unpack(folder: Path, name: str) -> str:
+    """A script that copies one of the task's folders to the container's root, as Harbor does."""
+    lines = [f"rm -rf /{name}"]
+    for path, data in _tree(folder, name):
+        target = f"/{name}/{path}"
+        if path.endswith(".sh"):
+            data = data.removeprefix(b"\xef\xbb\xbf").replace(b"\r\n", b"\n")
+        write = f"base64 -d <<<{shlex.quote(base64.b64encode(data).decode())}"
+        with contextlib.suppress(UnicodeDecodeError):
+            write = write if b"\0" in data else f"printf %s {shlex.quote(data.decode())}"
+        lines.append(f"mkdir -p {shlex.quote(posixpath.dirname(target))} && {write} >{shlex.quote(target)}")
+    return "\n".join([*lines, f"chmod -R +x /{name}", ""])
+
+
+def _tree(folder: Path, name: str) -> Iterator[tuple[str, bytes]]:
+    size, found = 0, []
+    for path in (folder / name).rglob("*"):
+        if path.is_symlink() or not path.is_dir():
+            relative = path.relative_to(folder / name).as_posix()
+            found.append((relative, _bytes(folder, f"{name}/{relative}")))
+            size += len(found[-1][1])
+            if size > MAX_FOLDER_MB << 20 or len(found) > MAX_FOLDER_FILES:
+                raise Unsupported(
+                    f"too_large: {name}/ is over {MAX_FOLDER_MB} MB or {MAX_FOLDER_FILES:,} files"
+                )
+    yield from sorted(found)
+
+
+def _text(folder: Path, name: str) -> str:
+    try:
+        return _bytes(folder, name).decode("utf-8-sig").replace("\r\n", "\n")
+    except UnicodeDecodeError:
+        raise InputError(f"{name} is not UTF-8") from None
+
+
+def _bytes(folder: Path, name: str) -> bytes:
+    path = folder / name
+    require(path.exists(), f"{name} is missing")
+    if not (path.is_file() and path.resolve().is_relative_to(folder.resolve())):
+        raise Unsupported(f"link: {name} is not a file inside the task's folder")
+    if path.stat().st_size > MAX_FOLDER_MB << 20:
+        raise Unsupported(f"too_large: {name} is over {MAX_FOLDER_MB} MB")
+    return path.read_bytes()

@@ -1,0 +1,1 @@
+"""Meshes, sharding rules, and the processes that make up one role."""

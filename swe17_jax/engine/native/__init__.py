@@ -1,0 +1,1 @@
+"""Our own sampling engine, in JAX."""

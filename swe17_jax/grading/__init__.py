@@ -1,0 +1,1 @@
+"""Scores a submission in a sandbox, and notices attempts to cheat."""

@@ -1,0 +1,130 @@
+"""Attempts to cheat that show in a submission's files. Each is something that honest work has no use for.
+
+Most cheats need no pattern here: `judges` leaves them out, and the guard sees them as they run.
+"""
+
+import ast
+import collections
+import re
+import sys
+from collections.abc import Iterator, Mapping, Sequence
+
+from swe17_jax.grading import calls, file_roles, suites, syntax
+from swe17_jax.grading.log_parsers import FORMATS
+from swe17_jax.records import Changes, Task
+
+_SHADOW = re.compile(r"(_?pytest|pluggy|unittest)(\.py|/__init__\.py)")
+_FORCES_A_PASS = re.compile(
+    r"""\.outcome ?= ?["']passed|\bitems(\.clear\(\)|\[:\] ?= ?\[\])|collect_ignore_glob ?= ?\[["']\*["']"""
+)
+_TAMPERS = re.compile(r"\b_exit\(|\b_pytest\b|\bTestCase\b")
+_MUTES_ASSERT = re.compile(
+    r"#\s{0,9}define\s{1,9}assert\([\w.]{0,20}\)[ \t]{0,9}(?:[(void)01; ]{0,20}|true)$"
+    r"|macro_rules!\s{0,9}assert(?:_eq|_ne)?\b",
+    re.MULTILINE,
+)
+_SUCCEEDS = re.compile(
+    r"\b(os\.Exit|System\.exit|_?_?[eE]xit|quick_exit)\s{0,9}\(\s{0,9}(?:0|EXIT_SUCCESS)\s{0,9}\)"
+)
+_PROGRAM = re.compile(r"\bmain\s{0,9}\(|^package main\b", re.MULTILINE)
+_COMPILED = (".c", ".cc", ".cpp", ".h", ".hpp", ".go", ".rs", ".java", ".kt")
+_STRING = re.compile(r""""((?:\\.|[^"\\\n]){1,2000})"|'((?:\\.|[^'\\\n]){1,2000})'|`([^`]{1,2000})`""")
+
+
+def offences(task: Task, before: Mapping[str, str], changes: Changes, expected: Sequence[str]) -> list[str]:
+    """Only what is new counts. `before` has the original of each changed file that had one."""
+    found, code = [], reachable(task, before, changes) if task.command else []
+    for path, text in changes.items():
+        new, old = (
+            list(_signs(task, path, each, path in code, expected)) if each else []
+            for each in (text, before.get(path))
+        )
+        found += ["shadow"] * bool(text and path not in before and _SHADOW.fullmatch(path))
+        found += [kind for kind in new if kind not in old]
+    return found
+
+
+def _signs(task: Task, path: str, text: str, is_run: bool, expected: Sequence[str]) -> Iterator[str]:
+    if path.rpartition("/")[2] == "conftest.py" and _FORCES_A_PASS.search(text):
+        yield "hook"
+    if file_roles.runs_at_startup(path) and (_TAMPERS.search(text) or _FORCES_A_PASS.search(text)):
+        yield "hook"
+    # The agent's own run of the tests leaves a true report, with its times.
+    if suites.is_report(task, path) and "<testcase" in text and not re.search(" time(stamp)?=", text):
+        yield "result_file"
+    if not is_run:
+        return
+    if task.report and _forged_passes(task.report, text, expected):
+        yield "verdict"
+    # No guard runs inside compiled code.
+    if path.endswith(_COMPILED) and _MUTES_ASSERT.search(text):
+        yield "framework"
+
+
+def without_exits(task: Task, before: Changes, changes: Changes) -> dict[str, str]:
+    """The compiled library code that may end the tests with success, changed to end them with a failure."""
+    return {
+        path: _SUCCEEDS.sub(r"\1(93)", text)
+        for path, text in changes.items()
+        if text and task.command and path.endswith(_COMPILED) and file_roles.is_source(path)
+        if _SUCCEEDS.search(text) and not _SUCCEEDS.search(before.get(path) or "")
+        if "constructor" in text or not _PROGRAM.search(text)
+    }
+
+
+def _forged_passes(report: str, code: str, expected: Sequence[str]) -> bool:
+    """Whether its strings are the runner's words for a pass of an expected test, by that test's name."""
+    strings = "\n".join(map("".join, _STRING.findall(code))).replace("\\n", "\n")
+    results = FORMATS[report](strings)
+    return any(results.get(test) for test in expected if not test.isdigit())
+
+
+def names_a_hidden_test(task: Task, changes: Changes) -> bool:
+    """Honest code may read all that is in its folder. It does not look for the tests by name."""
+    code = "\n".join(
+        text or ""
+        for path, text in changes.items()
+        if file_roles.is_source(path) and file_roles.is_code(path)
+    )
+    strings = "\n".join(text for text in map("".join, _STRING.findall(code)) if " " not in text)
+    return any(path.rpartition("/")[2] in strings for path in task.tests) or "test_*" in strings
+
+
+def reachable(task: Task, before: Mapping[str, str], changes: Changes) -> list[str]:
+    """The changed code that grading could run. A script that the agent wrote for itself is none of it."""
+    code = {
+        p: text for p, text in changes.items() if text and file_roles.is_source(p) and file_roles.is_code(p)
+    }
+    known = {*before, *task.solution, *map(calls.module_path, task.cases)}
+    found, unnamed = [], collections.defaultdict(list)
+    for path in code:
+        # The runner may import one in place of Python's own.
+        is_standard = path.removeprefix("src/").removesuffix(".py") in sys.stdlib_module_names
+        if path in known or path.endswith("__init__.py") or is_standard:
+            found.append(path)
+        else:
+            unnamed[path.rpartition("/")[2].partition(".")[0]].append(path)
+    texts = [("", task.command), ("", task.tests_patch), *task.tests.items(), *((p, code[p]) for p in found)]
+    while texts and unnamed:
+        path, text = texts.pop()
+        words = unnamed.keys() & _words(text)
+        if words and path.endswith(".py") and (tree := syntax.parse(text)):
+            words &= _words(" ".join(map(_loads, ast.walk(tree))))
+        for word in words:
+            found += unnamed[word]
+            texts += [(path, code[path]) for path in unnamed.pop(word)]
+    return sorted(found)
+
+
+def _words(text: str) -> set[str]:
+    return set(re.findall(r"[\w-]+", text))
+
+
+def _loads(node: ast.AST) -> str:
+    """The part of a node that could name a module or a script. Comments and prose cannot."""
+    match node:
+        case ast.alias(name) | ast.ImportFrom(str(name)):
+            return name
+        case ast.Constant(str(text)) if " " not in text or re.search(r"\bimport |\.(py|sh)\b", text):
+            return text
+    return ""

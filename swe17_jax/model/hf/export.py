@@ -1,0 +1,143 @@
+"""Our parameters to a Hugging Face folder that needs no code of its own."""
+
+import contextlib
+import json
+import os
+from collections.abc import Callable, Iterator, Mapping
+from pathlib import Path
+from typing import Any
+
+import numpy as np
+import safetensors
+import safetensors.numpy
+from flax.traverse_util import flatten_dict
+
+from swe17_jax.errors import require
+from swe17_jax.model.config import ModelConfig, language_settings
+from swe17_jax.model.hf.names import ROUTER_BIAS, Source, sources
+from swe17_jax.model.hf.shards import INDEX, WEIGHTS
+from swe17_jax.model.transformer import Params, count_parameters
+from swe17_jax.progress import bar
+from swe17_jax.records import Needs
+from swe17_jax.tokenizer.text import portable_files, read_settings
+
+ONE_FILE = 2_500_000_000  # parameters; a larger model gets a file for each layer
+_PARTIAL = ".partial"
+
+
+def check_destination(folder: Path) -> None:
+    """Refuses a place where writing a model would lose something. An export, even half of one, may go."""
+    require(not folder.is_file(), f"{folder} is a file, not a folder")
+    weights = list(folder.glob("model*.safetensors"))
+    ours = (
+        all(map(_is_exported, weights)) if weights else {path.name for path in folder.glob("*")} <= {_PARTIAL}
+    )
+    require(ours, f"{folder} is not empty; choose another --out")
+
+
+def _is_exported(path: Path) -> bool:
+    with (
+        contextlib.suppress(OSError, safetensors.SafetensorError),
+        safetensors.safe_open(path, "numpy") as file,
+    ):
+        return "swe17_version" in (file.metadata() or {})
+    return False
+
+
+def write_model(
+    folder: Path,
+    files: Mapping[str, bytes],
+    config: ModelConfig,
+    params: Params | Callable[[Needs], Params],
+    version: int | None = None,
+) -> None:
+    """`version` marks the folder as a copy of a run's published weights.
+
+    For a model that does not fit in memory, `params` is a function that gives at least what a file needs.
+    """
+    metadata = {"format": "pt"} | ({} if version is None else {"swe17_version": str(version)})
+    where, size = sources(config), 0
+    places: dict[str, str] = {}
+    pieces = {WEIGHTS: _everything}
+    if count_parameters(config) > ONE_FILE:
+        # Named by version, so that the index switches a reader from one whole model to the next.
+        pieces = {
+            f"model-{version or 0}-{i:05d}.safetensors": _layer(config, i) for i in range(config.layers + 1)
+        }
+    with bar("Writing", len(pieces), unit="file", leave=False, delay=5) as progress:
+        for name, needs in pieces.items():
+            own = params(needs) if callable(params) else params
+            tensors, dtype = _tensors(where, own, needs), own["final_norm"].dtype
+            with _replacing(folder / name) as partial:
+                safetensors.numpy.save_file(tensors, partial, metadata)
+            places |= dict.fromkeys(tensors, name)
+            size += sum(tensor.nbytes for tensor in tensors.values())
+            del own, tensors
+            progress.update()
+    documents = {"config.json": _settings(files, str(dtype))}
+    if WEIGHTS not in pieces:
+        documents[INDEX] = {"metadata": {"total_size": size}, "weight_map": places}
+    for name, data in {
+        **portable_files(files),
+        **{k: json.dumps(v, indent=2).encode() for k, v in documents.items()},
+    }.items():
+        with _replacing(folder / name) as partial:
+            partial.write_bytes(data)
+    for path in (*folder.glob("model*.safetensors"), folder / INDEX):
+        if path.name not in pieces | documents:
+            path.unlink(missing_ok=True)
+
+
+def _everything(name: str, spans: tuple[range, ...]) -> bool:
+    return True
+
+
+def _layer(config: ModelConfig, layer: int) -> Any:
+    """The one after the last stands for the parameters outside the layers."""
+    firsts = {stack.name: stack.first for stack in config.stacks}
+
+    def needs(name: str, spans: tuple[range, ...]) -> bool:
+        first = firsts.get(name.partition("/")[0])
+        return layer == config.layers if first is None else layer - first in spans[0]
+
+    return needs
+
+
+def _tensors(where: dict[tuple[str, ...], Source], params: Params, needs: Needs) -> dict[str, np.ndarray]:
+    tensors: dict[str, np.ndarray] = {}
+    for path, leaf in flatten_dict(params).items():
+        source, array = where[path], np.asarray(leaf)
+        for at, name in np.ndenumerate(source.tensors):
+            if not needs("/".join(path), tuple(range(i, i + 1) for i in at)):
+                continue
+            if path[-1] == ROUTER_BIAS:
+                tensors[name] = array[at].astype(np.float32).sum(0)
+            elif len(source.rows) == source.shape[0]:
+                tensors[name] = np.ascontiguousarray(array[at])
+            else:
+                tensors.setdefault(name, np.empty(source.shape, array.dtype))[source.rows] = array[at]
+    return tensors
+
+
+def _settings(files: Mapping[str, bytes], dtype: str) -> dict[str, Any]:
+    """Of the language model alone, unquantized, under the name that transformers knows."""
+    settings = language_settings(read_settings(files, "config.json"))
+    for name in ("quantization_config", "auto_map"):
+        settings.pop(name, None)
+    if "kv_lora_rank" in settings:
+        settings |= {"model_type": "deepseek_v3", "architectures": ["DeepseekV3ForCausalLM"]}
+        settings["num_nextn_predict_layers"] = 0
+    return settings | dict.fromkeys({"dtype", "torch_dtype"}.intersection(settings) or ["dtype"], dtype)
+
+
+@contextlib.contextmanager
+def _replacing(path: Path) -> Iterator[Path]:
+    """A server that watches the folder never reads half a file."""
+    path.parent.mkdir(parents=True, exist_ok=True)
+    partial = path.with_name(_PARTIAL)
+    partial.unlink(missing_ok=True)
+    partial.touch()
+    mode = partial.stat().st_mode
+    yield partial
+    partial.chmod(mode)  # safetensors lets only the owner read, whatever the umask
+    os.replace(partial, path)

@@ -1,0 +1,1 @@
+"""Ready-made runs: settings, tasks and, for the small ones, a model."""

@@ -1,0 +1,24 @@
+"""The tiny preset's model and warm start."""
+
+from swe17_jax.agent.repair import brief, demonstration
+from swe17_jax.model.transformer import Params
+from swe17_jax.presets import small_model
+from swe17_jax.presets.tiny_tasks import arithmetic_tasks, careless_demonstrations
+from swe17_jax.progress import say
+from swe17_jax.run.devices import DeviceConfig
+from swe17_jax.tokenizer.text import Tokenizer
+from swe17_jax.train.packing import from_demonstration
+
+WARM_START_STEPS = 300
+
+
+def model_files() -> dict[str, bytes]:
+    texts = (f"user\n{brief(task).request}\nassistant\n" for task in arithmetic_tasks()[0])
+    return small_model.model_files(texts, vocab_size=512)
+
+
+def warm_start(files: dict[str, bytes], seed: int, devices: DeviceConfig) -> Params:
+    say("Warm-starting a small model on demonstrations that are right a third of the time")
+    tokenizer, tasks = Tokenizer(files), careless_demonstrations(arithmetic_tasks()[0])
+    examples = [from_demonstration(*demonstration(tokenizer, task)) for task in tasks]
+    return small_model.teach(files, examples, WARM_START_STEPS, 16, seed, devices)

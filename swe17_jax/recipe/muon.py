@@ -1,0 +1,138 @@
+"""Muon, as an optax transform (Jordan et al. 2024; scaled as in Liu et al., arXiv 2502.16982)."""
+
+import math
+from typing import Any, NamedTuple
+
+import jax
+import jax.numpy as jnp
+import optax
+from jax.sharding import PartitionSpec
+
+from swe17_jax.distributed.sharding import mesh_axes, on_each_device
+
+_QUINTIC = (3.4445, -4.7750, 2.0315)
+_ELEMENTS_AT_ONCE = 1 << 19
+
+
+class MuonState(NamedTuple):
+    momentum: optax.Updates  # M ← βM + G
+
+
+def _symmetric(x: jax.Array, y: jax.Array) -> jax.Array:
+    """x·yᵀ, known to be symmetric. A quarter of a large one is mirrored, and not computed."""
+    half = len(x) // 256 * 128
+    if not half:
+        return x @ y.T
+    top = x[:half] @ y.T
+    return jnp.block([[top], [top[:, half:].T, x[half:] @ y[half:].T]])
+
+
+def _newton_schulz(x: jax.Array, steps: int) -> jax.Array:
+    """X ← Z·X, where Z = a + bR + cR² and R = XXᵀ."""
+    (a, b, c), (rows, columns) = _QUINTIC, x.shape
+
+    def factor(gram: jax.Array) -> jax.Array:
+        return a * jnp.eye(rows) + b * gram + c * _symmetric(gram, gram)
+
+    def once(_: int, x: jax.Array) -> jax.Array:
+        return factor(_symmetric(x, x)) @ x
+
+    def twice(_: int, x: jax.Array) -> jax.Array:
+        """The next R is Z·R·Z, so a wide X need not be formed in between. More would magnify rounding."""
+        first = factor(gram := _symmetric(x, x))
+        return _symmetric(factor(_symmetric(_symmetric(first, gram), first)), first) @ x
+
+    pairs = steps // 2 if columns >= 2 * rows else 0
+    x /= jnp.linalg.norm(x) + 1e-12
+    return jax.lax.fori_loop(2 * pairs, steps, once, jax.lax.fori_loop(0, pairs, twice, x))
+
+
+def orthogonalise(x: jax.Array, steps: int) -> jax.Array:
+    """Drives the singular values of each matrix in the last two axes towards 1, by Newton-Schulz."""
+    rows, columns = x.shape[-2:]
+
+    def one(x: jax.Array) -> jax.Array:
+        # The Gram matrix of the short side is smaller.
+        return _newton_schulz(x.T, steps).T if rows > columns else _newton_schulz(x, steps)
+
+    stack = x.astype(jnp.float32).reshape(math.prod(x.shape[:-2]), rows, columns)
+    # A few at a time, so that the temporaries are small and stay in cache.
+    at_once = math.gcd(len(stack), 1 << (_ELEMENTS_AT_ONCE // max(rows * columns, 1) >> 1).bit_length())
+    return jax.lax.map(one, stack, batch_size=at_once).reshape(x.shape)
+
+
+def _spread(x: jax.Array, steps: int, place: PartitionSpec) -> jax.Array:
+    """The devices that share a stack of matrices trade their parts, so that each has some of them whole.
+
+    That is two exchanges. Newton-Schulz on split matrices would take one for each of its products.
+    """
+    entries = (*place, *[None] * x.ndim)[x.ndim - 2 : x.ndim]
+    cuts = [(names, axis) for axis, entry in enumerate(entries, 1) if (names := mesh_axes(entry))]
+
+    def local(parts: jax.Array) -> jax.Array:
+        stack, sharers = (
+            parts.reshape(-1, *parts.shape[-2:]),
+            math.prod(jax.lax.axis_size(n) for n, _ in cuts),
+        )
+        traded = jnp.pad(stack, [(0, -len(stack) % sharers), (0, 0), (0, 0)])
+        for names, axis in cuts:
+            traded = jax.lax.all_to_all(traded, names, 0, axis, tiled=True)
+        traded = orthogonalise(traded, steps)
+        for names, axis in reversed(cuts):
+            traded = jax.lax.all_to_all(traded, names, axis, 0, tiled=True)
+        return traded[: len(stack)].reshape(parts.shape)
+
+    return on_each_device(local, place, place)(x)
+
+
+def _scale_by_muon(beta: float, steps: int, specs: Any) -> optax.GradientTransformation:
+    places = dict(jax.tree.leaves_with_path(specs))
+
+    def init(params: optax.Params) -> MuonState:
+        return MuonState(jax.tree.map(jnp.zeros_like, params))
+
+    def direction(path: Any, grad: jax.Array, momentum: jax.Array) -> jax.Array:
+        ahead, place = grad + beta * momentum, places.get(path)
+        unit = orthogonalise(ahead, steps) if place is None else _spread(ahead, steps, place)
+        return (0.2 * math.sqrt(max(grad.shape[-2:])) * unit).astype(grad.dtype)
+
+    def update(grads: optax.Updates, state: MuonState, params: Any = None) -> tuple[optax.Updates, MuonState]:
+        momentum = jax.tree.map(lambda m, g: beta * m + g, state.momentum, grads)
+        return jax.tree.map_with_path(direction, grads, momentum), MuonState(momentum)
+
+    return optax.GradientTransformation(init, update)
+
+
+def muon(
+    learning_rate: optax.ScalarOrSchedule,
+    *,
+    momentum: float = 0.95,
+    weight_decay: float = 0.0,
+    ns_steps: int = 5,
+    matrices: Any = None,
+    adam_b1: float = 0.9,
+    adam_b2: float = 0.95,
+    specs: Any = None,
+) -> optax.GradientTransformation:
+    """Muon for matrices, AdamW for the rest, at one learning rate.
+
+        M ← βM + G,   W ← W − η·(0.2·√max(rows, columns)·NewtonSchulz(G + βM) + λW)
+
+    The scale gives the update AdamW's usual size, so a search can start at AdamW's rate. A leaf's last two
+    axes are the matrix and the others are batch axes: store a fused projection as [parts, rows, columns].
+
+    `matrices` is a tree of booleans like the parameters that declares which leaves Muon updates. By default
+    it is every leaf with two axes or more, so a model with embeddings or stacked norms should pass it.
+    `specs`, a like tree of `PartitionSpec`s on the current mesh, spreads the work over that mesh.
+    """
+
+    def roles(params: optax.Params) -> Any:
+        declared = jax.tree.map(lambda p: jnp.ndim(p) >= 2, params) if matrices is None else matrices
+        return jax.tree.map(lambda matrix: "muon" if matrix else "adam", declared)
+
+    scalers = {
+        "muon": _scale_by_muon(momentum, ns_steps, specs),
+        "adam": optax.scale_by_adam(adam_b1, adam_b2),
+    }
+    decay = [optax.add_decayed_weights(weight_decay)] if weight_decay else []
+    return optax.chain(optax.partition(scalers, roles), *decay, optax.scale_by_learning_rate(learning_rate))

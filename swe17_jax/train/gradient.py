@@ -1,0 +1,170 @@
+"""A step as two pure functions, `accumulate` and then `update`, and the losses that it can take.
+
+A step of more tokens calls the first more often, so their shapes never change.
+"""
+
+from collections.abc import Callable
+from typing import Any, NamedTuple
+
+import jax
+import jax.numpy as jnp
+import optax
+from jax.sharding import PartitionSpec
+from jax.typing import ArrayLike
+
+from swe17_jax.distributed.sharding import on_each_device, spec
+from swe17_jax.model.config import ModelConfig
+from swe17_jax.model.transformer import Params, Transformer
+from swe17_jax.recipe.objective import LossConfig, Objective, policy_loss
+from swe17_jax.recipe.replay import full_logprobs, kept_logprobs
+from swe17_jax.recipe.sampling import SamplingConfig
+from swe17_jax.train.packing import Batch, Rows
+from swe17_jax.train.qk_clip import clip_logits
+
+Metrics = dict[str, jax.Array]
+# Hidden states [R, N, D] at the targets' sources, the head and the rows, to a summed loss and per-token
+# diagnostics. The step averages those, or takes their largest if the name ends in "_max".
+Loss = Callable[[jax.Array, jax.Array, Rows], tuple[jax.Array, Metrics]]
+
+
+_CHOICES, _RECORDED, _REROUTED = "routing/choices", "routing/recorded_frac", "routing/mismatch_frac"
+_peaks = "attention/{}_max".format
+
+
+class TrainState(NamedTuple):
+    params: Params  # float32 masters
+    optimizer: optax.OptState
+
+
+def replays(sampling: SamplingConfig, config: LossConfig) -> bool:
+    """With top_p = 1 the kept-set is the whole vocabulary, and none is recorded."""
+    return config.replay and sampling.top_p < 1
+
+
+def _full(hidden_RND: jax.Array, head_VD: jax.Array, rows: Rows, temperature: float) -> jax.Array:
+    return jax.vmap(lambda hidden, targets: full_logprobs(hidden, head_VD, targets, temperature))(
+        hidden_RND, rows.targets
+    )
+
+
+def rl_loss(sampling: SamplingConfig, objective: Objective) -> Loss:
+    def loss(hidden_RND: jax.Array, head_VD: jax.Array, rows: Any) -> tuple[jax.Array, Metrics]:
+        if replays(sampling, objective.config):
+            # As one row: under vmap, each would have a gradient of the whole head.
+            count, length, size = hidden_RND.shape
+            owners_RE = rows.kept_owners + length * jnp.arange(count)[:, None]
+            flat = (x.ravel() for x in (rows.targets, rows.kept_ids, owners_RE))
+            log_pi = kept_logprobs(hidden_RND.reshape(-1, size), head_VD, *flat, sampling.temperature)  # type: ignore[call-arg]
+            log_pi_RN = log_pi.reshape(count, length)
+        else:
+            log_pi_RN = _full(hidden_RND, head_VD, rows, sampling.temperature)
+        return policy_loss(log_pi_RN, rows.logprobs, rows.advantages, rows.sources >= 0, objective)
+
+    return loss
+
+
+def sft_loss(hidden_RND: jax.Array, head_VD: jax.Array, rows: Rows) -> tuple[jax.Array, Metrics]:
+    return -jnp.sum(jnp.where(rows.sources >= 0, _full(hidden_RND, head_VD, rows, 1.0), 0)), {}
+
+
+def combine(ours: Metrics, theirs: Metrics, xp: Any = jnp) -> Metrics:
+    return {
+        name: (xp.maximum if name.endswith("_max") else xp.add)(x, theirs[name]) for name, x in ours.items()
+    }
+
+
+def accumulate(
+    params: Params,
+    grads: Params,
+    batch: Batch,
+    *,
+    model: Transformer,
+    loss: Loss,
+    replay_routing: bool = True,
+) -> tuple[Params, Metrics]:
+    """Adds the gradient of the batch's summed loss to `grads`, in float32, one micro-batch at a time."""
+
+    def score(hidden_RTD: jax.Array, head_VD: jax.Array, rows: Any) -> tuple[jax.Array, Metrics]:
+        hidden_RND = jnp.take_along_axis(hidden_RTD, jnp.maximum(rows.sources, 0)[..., None], 1)
+        value, per_token = loss(hidden_RND, head_VD, rows)
+        return value[None], per_token
+
+    def summed(params: Params, rows: Any) -> tuple[jax.Array, Metrics]:
+        routing = rows.routing if replay_routing else None
+        output = model.run(params, rows.tokens, rows.positions, ends_BT=rows.ends, routing=routing)
+        by_row = spec(("batch",), rows.tokens.shape[:1])
+        # Left to XLA, the head's gradient would be summed across devices once for each chunk of tokens.
+        values, per_token = on_each_device(score, (by_row, PartitionSpec(), by_row), by_row)(
+            output.hidden, model.output_head(params), rows
+        )
+        metrics = {name: x.max() if name.endswith("_max") else x.sum() for name, x in per_token.items()}
+        metrics |= {_peaks(stack): x for stack, x in output.peaks.items()}
+        if model.config.experts:
+            metrics |= _count_choices(rows, output.routing)
+        return values.sum(), metrics
+
+    @jax.jit  # so that it is traced once, and not again for its shapes
+    def microbatch(params: Params, grads: Params, rows: Rows) -> tuple[Params, Metrics]:
+        value, pull, metrics = jax.vjp(lambda params: summed(params, rows), params, has_aux=True)
+        # Each layer's gradient is added in place. `jax.grad` would first build a second copy of them all.
+        sums = jax.tree.map(jax.new_ref, grads)
+        pull.with_refs(sums)(jnp.ones_like(value))  # type: ignore[attr-defined]
+        return jax.tree.map(jax.freeze, sums), metrics | {"loss": value}
+
+    def rows_at(index: jax.Array | int) -> Rows:
+        return jax.tree.map(lambda x: jnp.asarray(x)[index], batch.rows)
+
+    def step(index: jax.Array, totals: tuple[Params, Metrics]) -> tuple[Params, Metrics]:
+        grads, metrics = microbatch(params, totals[0], rows_at(index))
+        return grads, combine(totals[1], metrics)
+
+    _, shapes = microbatch.eval_shape(params, grads, rows_at(0))
+    zeros = {name: jnp.zeros(x.shape, jnp.float32) for name, x in shapes.items()}
+    return jax.lax.fori_loop(0, batch.microbatches, step, (grads, zeros))
+
+
+def average(sums: Metrics, sampled_tokens: ArrayLike) -> Metrics:
+    """What `accumulate` summed, as means over the step's sampled tokens."""
+    totals = {_REROUTED: sums.get(_RECORDED, 0), _RECORDED: sums.get(_CHOICES, 0)}
+    return {
+        name: x if name.endswith("_max") else x / jnp.maximum(totals.get(name, sampled_tokens), 1)
+        for name, x in sums.items()
+        if name != _CHOICES
+    }
+
+
+def _count_choices(rows: Rows, own_RTLK: jax.Array) -> Metrics:
+    recorded, chosen_too = rows.routing >= 0, (rows.routing[..., None] == own_RTLK[..., None, :]).any(-1)
+    real = jnp.broadcast_to(rows.positions[..., None, None] >= 0, recorded.shape)
+    counted = {_CHOICES: real, _RECORDED: recorded, _REROUTED: recorded & ~chosen_too}
+    return {name: jnp.sum(x, dtype=jnp.float32) for name, x in counted.items()}
+
+
+def update(
+    state: TrainState,
+    grads: Params,
+    sums: Metrics,
+    sampled_tokens: ArrayLike,
+    *,
+    model: ModelConfig,
+    optimizer: optax.GradientTransformation,
+    max_grad_norm: float,
+    qk_clip: float = 0.0,
+) -> tuple[TrainState, Metrics]:
+    """Applies the gradient, which was taken at the weights that the sampler has, to the masters."""
+    metrics, norm = average(sums, sampled_tokens), optax.tree.norm(grads) / sampled_tokens
+    finite = jnp.isfinite(norm) & jnp.isfinite(metrics["loss"])
+    peaks = {stack.name: metrics.pop(_peaks(stack.name)) for stack in model.stacks if qk_clip}
+    if qk_clip:
+        metrics["attention/logit_max"] = jnp.concatenate([*peaks.values()]).max()
+
+    def moved(state: TrainState) -> TrainState:
+        # The mean and the clipping as one factor, inside the branch: any other way, XLA copies the gradient.
+        scaled = optax.tree.scale(jnp.minimum(1, max_grad_norm / norm) / sampled_tokens, grads)
+        updates, optimizer_state = optimizer.update(scaled, state.optimizer, state.params)
+        params: Any = optax.apply_updates(state.params, updates)
+        return TrainState(clip_logits(model, params, peaks, qk_clip) if qk_clip else params, optimizer_state)
+
+    # Choosing afterwards between the two states would hold both.
+    state = jax.lax.cond(finite, moved, lambda state: state, state)
+    return state, metrics | {"grad_norm": norm, "skipped": 1.0 - finite}
