@@ -6,7 +6,7 @@ import os
 from typing import Any, TypeVar
 
 from swe17_jax.agent.config import AgentConfig
-from swe17_jax.distributed.processes import WorldConfig
+from swe17_jax.distributed.config import DeviceConfig, WorldConfig
 from swe17_jax.distributed.profiling import ProfileConfig
 from swe17_jax.engine.config import EngineConfig
 from swe17_jax.errors import require
@@ -14,13 +14,8 @@ from swe17_jax.options import Scope, flatten, option, override, section
 from swe17_jax.recipe.length_penalty import LengthConfig
 from swe17_jax.recipe.objective import LossConfig
 from swe17_jax.recipe.sampling import SamplingConfig
-from swe17_jax.rollout.play import RolloutConfig
-from swe17_jax.run.devices import DeviceConfig
-from swe17_jax.run.plugin import OBJECTIVE_HELP, PLUGIN_HELP
 from swe17_jax.sandbox import SandboxConfig
 from swe17_jax.sync.config import SyncConfig
-from swe17_jax.train.learner import OptimizerConfig
-from swe17_jax.train.plan import TrainConfig
 
 T = TypeVar("T")
 
@@ -69,6 +64,96 @@ PRETRAINED_PRESETS = ("default", "repo")
 PRESET_HELP = "The agent plays as it does in this preset of `run`."
 MISTAKE_RATE = 0.4
 MISTAKE_HELP = "With the function tools, the share of demonstrations that first make a wrong edit."
+
+
+PLUGIN_HELP = "Your own tools and reward: an Environment subclass, as FILE.py:CLASS or MODULE:CLASS."
+OBJECTIVE_HELP = "Your own advantage or loss: an Objective subclass, as FILE.py:CLASS or MODULE:CLASS."
+
+
+@dataclasses.dataclass(frozen=True)
+class OptimizerConfig:
+    """The optimizer, and how a step's gradient is computed."""
+
+    name: str = option("muon", "Muon for the matrices, or AdamW for everything.", choices=("muon", "adamw"))
+    learning_rate: float = option(8e-5, "Muon's update is scaled to the usual size of AdamW's.")
+    momentum: float = option(0.95, "Muon's Nesterov momentum.")
+    weight_decay: float = option(0.0, "Decoupled weight decay.")
+    max_grad_norm: float = option(1.0, "The gradient is scaled down to at most this norm.")
+    microbatch_tokens: int = option(
+        512, "Tokens per device in one pass; gradients accumulate over passes.", scope=Scope.CHANGEABLE
+    )
+    remat: str = option(
+        "auto",
+        "Recompute each layer in the backward pass: less memory, a third more work. auto: unless on a CPU.",
+        choices=("auto", "on", "off"),
+        scope=Scope.CHANGEABLE,
+    )
+    qk_clip: float = option(
+        0.0, "Shrink a head's queries and keys if its logits pass this. Kimi used 100. 0: off."
+    )
+
+    def __post_init__(self) -> None:
+        for name in ("learning_rate", "weight_decay", "qk_clip"):
+            require(0 <= getattr(self, name) < math.inf, f"optimizer.{name} must be 0 or more, and finite")
+        require(0 <= self.momentum < 1, "optimizer.momentum must be at least 0 and below 1")
+        require(self.max_grad_norm > 0, "optimizer.max_grad_norm must be above 0")
+        require(self.microbatch_tokens >= 1, "optimizer.microbatch_tokens must be at least 1")
+
+
+@dataclasses.dataclass(frozen=True)
+class TrainConfig:
+    """Which groups the trainer takes for a step, and what it keeps."""
+
+    groups_per_step: int = option(8, "Groups with signal in each optimizer step.")
+    max_staleness: int = option(4, "A group whose oldest token is more optimizer steps behind is dropped.")
+    lockstep_lag: int = option(0, "With --lockstep, how many steps the rollouts' weights are behind.")
+    checkpoint_every: int = option(
+        25, "Steps between checkpoints. The steps since one are redone on resume.", scope=Scope.CHANGEABLE
+    )
+    patience: int = option(
+        256,
+        "Give up after this many groups in a row that are invalid or have no signal.",
+        scope=Scope.CHANGEABLE,
+    )
+    prune: bool = option(
+        False,
+        "Delete checkpoint 0, and the groups from before the last two checkpoints. Replay starts there.",
+        scope=Scope.CHANGEABLE,
+    )
+
+    def __post_init__(self) -> None:
+        for name, least in [
+            ("groups_per_step", 1),
+            ("max_staleness", 0),
+            ("lockstep_lag", 0),
+            ("checkpoint_every", 1),
+            ("patience", 1),
+        ]:
+            require(getattr(self, name) >= least, f"train.{name} must be at least {least}")
+
+
+@dataclasses.dataclass(frozen=True)
+class RolloutConfig:
+    """What a rollout host plays, and how often it evaluates."""
+
+    group_size: int = option(8, "G: episodes of one task that share a baseline.")
+    eval_every: int = option(
+        10,
+        "Steps between evaluations on the held-out tasks. 0: only the first and last.",
+        scope=Scope.CHANGEABLE,
+    )
+    eval_samples: int = option(4, "Episodes of each held-out task in an evaluation.")
+    min_draw: float = option(
+        0.1,
+        "A task that keeps giving no signal is drawn less often, down to this share. 1: all alike.",
+        scope=Scope.CHANGEABLE,
+    )
+
+    def __post_init__(self) -> None:
+        require(self.group_size >= 2, "rollout.group_size must be at least 2, or no group has signal")
+        require(self.eval_every >= 0, "rollout.eval_every must be at least 0")
+        require(self.eval_samples >= 1, "rollout.eval_samples must be at least 1")
+        require(0.001 <= self.min_draw <= 1, "rollout.min_draw must be from 0.001 to 1")
 
 
 @dataclasses.dataclass(frozen=True)

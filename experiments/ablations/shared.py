@@ -9,13 +9,13 @@ import numpy as np
 from matplotlib.axes import Axes
 
 from swe17_jax.config import RunConfig
+from swe17_jax.distributed.config import DeviceConfig
 from swe17_jax.model.hf.export import write_model
 from swe17_jax.model.hf.hub import config_of
 from swe17_jax.options import flatten
 from swe17_jax.report.metrics import read_metrics
 from swe17_jax.run import preset, run
 from swe17_jax.run.builtin import MODELS
-from swe17_jax.run.devices import DeviceConfig
 from swe17_jax.run.evaluation import EvalConfig, evaluate_model
 from swe17_jax.store.folder import FolderStore
 from swe17_jax.train.chooser import NoSignal

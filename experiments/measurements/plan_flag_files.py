@@ -15,8 +15,8 @@ from pathlib import Path
 import jax
 
 from swe17_jax.commands.flags import parse
+from swe17_jax.commands.plan import PlanConfig, describe, plan
 from swe17_jax.options import override
-from swe17_jax.run.planning import PlanConfig, describe, plan
 
 LAUNCH = Path(__file__).parents[2] / "launch"
 

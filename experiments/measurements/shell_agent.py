@@ -15,6 +15,7 @@ from swe17_jax.agent import Environment
 from swe17_jax.agent.chat import Chat
 from swe17_jax.agent.config import AgentConfig
 from swe17_jax.agent.limits import fit
+from swe17_jax.config import OptimizerConfig
 from swe17_jax.distributed.sharding import make_mesh
 from swe17_jax.engine.config import EngineConfig
 from swe17_jax.model.hf import hub
@@ -28,7 +29,7 @@ from swe17_jax.run import preset
 from swe17_jax.run.roles import make_player
 from swe17_jax.tokenizer.text import Tokenizer
 from swe17_jax.train.gradient import rl_loss
-from swe17_jax.train.learner import Learner, OptimizerConfig
+from swe17_jax.train.learner import Learner
 from swe17_jax.train.packing import from_segment
 
 MODEL, TASKS, SAMPLES = "HuggingFaceTB/SmolLM2-360M-Instruct", 12, 2

@@ -4,7 +4,8 @@ from typing import Any
 from swe17_jax.commands.flags import parse
 from swe17_jax.config import RunConfig, preset
 from swe17_jax.distributed import world
-from swe17_jax.distributed.processes import WorldConfig, joined
+from swe17_jax.distributed.config import WorldConfig
+from swe17_jax.distributed.processes import joined
 from swe17_jax.report.metrics import Row, describe_evaluation
 from swe17_jax.run.local import run
 from swe17_jax.run.stored import stored_config

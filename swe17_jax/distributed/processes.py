@@ -1,7 +1,6 @@
 """Starts and ends a role that spans processes. They stop together, and fail together."""
 
 import contextlib
-import dataclasses
 import os
 import signal
 import sys
@@ -15,34 +14,12 @@ import msgspec
 
 from swe17_jax.caches import compiled_folder
 from swe17_jax.distributed import world
-from swe17_jax.errors import InputError, require
-from swe17_jax.options import option
+from swe17_jax.distributed.config import WorldConfig
+from swe17_jax.errors import InputError
 from swe17_jax.progress import say
 
 _SIGNALS = (signal.SIGINT, signal.SIGTERM)
 _JOIN_S = 1800  # a pod's machines may start many minutes apart
-
-
-@dataclasses.dataclass(frozen=True)
-class WorldConfig:
-    coordinator: str = option(
-        "", "For a role of several processes: HOST:PORT of process 0, or auto on a TPU pod or under Slurm."
-    )
-    processes: int = option(1, "With HOST:PORT, how many there are.")
-    process: int = option(0, "With HOST:PORT, this one's number.")
-    timeout_s: int = option(100, "If one is silent for this long, all exit, to be started again.")
-
-    def __post_init__(self) -> None:
-        if self.coordinator in ("", "auto"):
-            alone = (self.processes, self.process) == (1, 0)
-            require(alone, "world.processes and world.process need --world.coordinator=HOST:PORT")
-        else:
-            host, _, port = self.coordinator.rpartition(":")
-            require(
-                host and port.isdigit(), f"world.coordinator is {self.coordinator!r}, not HOST:PORT or auto"
-            )
-        require(0 <= self.process < self.processes, "world.process must be from 0 to world.processes - 1")
-        require(self.timeout_s >= 1, "world.timeout_s must be at least 1")
 
 
 @contextlib.contextmanager

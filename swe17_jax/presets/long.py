@@ -11,12 +11,12 @@ from swe17_jax.agent.dialect import BEFORE_SUMMARY
 from swe17_jax.agent.formats import fenced_manual
 from swe17_jax.agent.tools import tools_of
 from swe17_jax.config import preset
+from swe17_jax.distributed.config import DeviceConfig
 from swe17_jax.model.transformer import Params
 from swe17_jax.presets import small_model
 from swe17_jax.presets.long_tasks import ANSWER, answer_file, log_tasks
 from swe17_jax.presets.scripted import demonstrate
 from swe17_jax.progress import say
-from swe17_jax.run.devices import DeviceConfig
 from swe17_jax.sandbox.workspace import Workspace
 from swe17_jax.tokenizer.text import Tokenizer
 

@@ -6,10 +6,11 @@ from collections.abc import Iterable, Sequence
 import jax
 import tokenizers
 
+from swe17_jax.config import OptimizerConfig
+from swe17_jax.distributed.config import DeviceConfig
 from swe17_jax.model.hf.hub import config_of
 from swe17_jax.model.transformer import Params, compute_dtype, random_params
-from swe17_jax.run.devices import DeviceConfig, mesh_for
-from swe17_jax.train.learner import OptimizerConfig
+from swe17_jax.run.devices import mesh_for
 from swe17_jax.train.packing import Example
 from swe17_jax.train.sft import fine_tune
 

@@ -1,11 +1,11 @@
 """The tiny preset's model and warm start."""
 
 from swe17_jax.agent.repair import brief, demonstration
+from swe17_jax.distributed.config import DeviceConfig
 from swe17_jax.model.transformer import Params
 from swe17_jax.presets import small_model
 from swe17_jax.presets.tiny_tasks import arithmetic_tasks, careless_demonstrations
 from swe17_jax.progress import say
-from swe17_jax.run.devices import DeviceConfig
 from swe17_jax.tokenizer.text import Tokenizer
 from swe17_jax.train.packing import from_demonstration
 

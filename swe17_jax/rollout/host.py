@@ -11,6 +11,7 @@ import time
 from collections.abc import Awaitable, Callable, Sequence
 
 from swe17_jax.agent.episode import Agent
+from swe17_jax.config import RolloutConfig
 from swe17_jax.errors import require
 from swe17_jax.parallel import REQUESTS
 from swe17_jax.progress import say
@@ -20,13 +21,7 @@ from swe17_jax.rollout.claims import Claims
 from swe17_jax.rollout.draws import Draws, nth_task
 from swe17_jax.rollout.follower import Follower
 from swe17_jax.rollout.listener import Listener
-from swe17_jax.rollout.play import (
-    RolloutConfig,
-    derive_seed,
-    evaluate,
-    groups_in_flight,
-    play_groups,
-)
+from swe17_jax.rollout.play import derive_seed, evaluate, groups_in_flight, play_groups
 from swe17_jax.store import documents, layout
 from swe17_jax.store.groups import encode_group
 from swe17_jax.store.heartbeat import FINISHED, STOPPED, HostStatus, heartbeat

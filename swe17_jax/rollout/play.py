@@ -1,41 +1,16 @@
 """Plays groups and evaluations. All chance derives from a seed and a name, never from the clock."""
 
 import asyncio
-import dataclasses
 from collections.abc import Callable, Mapping, Sequence
 from typing import NamedTuple
 
 import xxhash
 
 from swe17_jax.agent.episode import Agent
-from swe17_jax.errors import require
-from swe17_jax.options import Scope, option
 from swe17_jax.progress import bar
 from swe17_jax.records import SUCCESS, Group, Task
 from swe17_jax.rollout.waves import play_in_waves
 from swe17_jax.store.results import Evaluation
-
-
-@dataclasses.dataclass(frozen=True)
-class RolloutConfig:
-    group_size: int = option(8, "G: episodes of one task that share a baseline.")
-    eval_every: int = option(
-        10,
-        "Steps between evaluations on the held-out tasks. 0: only the first and last.",
-        scope=Scope.CHANGEABLE,
-    )
-    eval_samples: int = option(4, "Episodes of each held-out task in an evaluation.")
-    min_draw: float = option(
-        0.1,
-        "A task that keeps giving no signal is drawn less often, down to this share. 1: all alike.",
-        scope=Scope.CHANGEABLE,
-    )
-
-    def __post_init__(self) -> None:
-        require(self.group_size >= 2, "rollout.group_size must be at least 2, or no group has signal")
-        require(self.eval_every >= 0, "rollout.eval_every must be at least 0")
-        require(self.eval_samples >= 1, "rollout.eval_samples must be at least 1")
-        require(0.001 <= self.min_draw <= 1, "rollout.min_draw must be from 0.001 to 1")
 
 
 class Result(NamedTuple):

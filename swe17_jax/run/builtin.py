@@ -5,13 +5,13 @@ from collections.abc import Callable
 
 from swe17_jax.agent import Environment
 from swe17_jax.config import RunConfig
+from swe17_jax.distributed.config import DeviceConfig
 from swe17_jax.model.transformer import Params
 from swe17_jax.presets import long, repo, tiny
 from swe17_jax.presets.default import repair_tasks
 from swe17_jax.presets.long_tasks import log_tasks
 from swe17_jax.presets.tiny_tasks import arithmetic_tasks
 from swe17_jax.records import Task
-from swe17_jax.run.devices import DeviceConfig
 from swe17_jax.run.plugin import environment_for
 from swe17_jax.sandbox import SandboxConfig
 

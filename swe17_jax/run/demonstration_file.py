@@ -5,13 +5,20 @@ import json
 from typing import Any
 
 from swe17_jax.agent.config import AgentConfig
-from swe17_jax.config import MISTAKE_HELP, MISTAKE_RATE, PRESET_HELP, PRETRAINED_PRESETS, with_preset
+from swe17_jax.config import (
+    MISTAKE_HELP,
+    MISTAKE_RATE,
+    PLUGIN_HELP,
+    PRESET_HELP,
+    PRETRAINED_PRESETS,
+    with_preset,
+)
 from swe17_jax.curation import stage
 from swe17_jax.curation.demonstrations import demonstrate
 from swe17_jax.errors import require
 from swe17_jax.model.hf import hub
 from swe17_jax.options import option, section
-from swe17_jax.run.plugin import PLUGIN_HELP, environment_for
+from swe17_jax.run.plugin import environment_for
 from swe17_jax.sandbox import SandboxConfig
 from swe17_jax.store.outputs import check_output, write_whole
 from swe17_jax.tasks.files import hold_out, load_tasks

@@ -1,6 +1,5 @@
 """Lays a model on the devices, or says why it does not go."""
 
-import dataclasses
 import math
 from collections.abc import Sequence
 
@@ -8,38 +7,14 @@ import jax
 from jax.sharding import Mesh
 
 from swe17_jax.distributed import world
+from swe17_jax.distributed.config import DeviceConfig
 from swe17_jax.distributed.sharding import make_mesh, slices_of
 from swe17_jax.errors import require
 from swe17_jax.model.config import ModelConfig
 from swe17_jax.model.transformer import count_parameters
-from swe17_jax.options import Scope, option
 
 _LAYER_PARAMETERS = 6e8  # FSDP gathers one layer at a time: a device's part of it should stay below this
 _EXPERT_WAYS = 8  # an expert axis gathers its devices' tokens, so a longer one costs more than it saves
-
-
-@dataclasses.dataclass(frozen=True)
-class DeviceConfig:
-    dtype: str = option(
-        "auto",
-        "Of the computation. auto: float32 on a CPU, else bfloat16.",
-        choices=("auto", "float32", "bfloat16"),
-    )
-    data_parallel: int = option(
-        0, "Whole copies of the model. 0: one for each TPU slice.", scope=Scope.CHANGEABLE
-    )
-    expert_parallel: int = option(
-        0, "Devices that share out the experts. 0: as the model's size needs.", scope=Scope.CHANGEABLE
-    )
-    tensor_parallel: int = option(
-        0,
-        "Devices that split each matrix product. 0: as the model's size needs. FSDP gets the rest.",
-        scope=Scope.CHANGEABLE,
-    )
-
-    def __post_init__(self) -> None:
-        least = min(self.data_parallel, self.expert_parallel, self.tensor_parallel)
-        require(least >= 0, "devices.data_parallel, expert_parallel and tensor_parallel must be at least 0")
 
 
 def check_devices(config: DeviceConfig) -> None:

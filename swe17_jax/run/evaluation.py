@@ -12,8 +12,9 @@ from flax.traverse_util import flatten_dict
 from swe17_jax.agent.chat import Chat
 from swe17_jax.agent.config import AgentConfig
 from swe17_jax.agent.limits import fit
-from swe17_jax.config import PRESET_HELP, PRETRAINED_PRESETS, with_preset
+from swe17_jax.config import PLUGIN_HELP, PRESET_HELP, PRETRAINED_PRESETS, with_preset
 from swe17_jax.curation.journal import Journal
+from swe17_jax.distributed.config import DeviceConfig
 from swe17_jax.engine.config import EngineConfig
 from swe17_jax.errors import SandboxError, require
 from swe17_jax.grading.predictions import patch_of, prediction
@@ -26,8 +27,8 @@ from swe17_jax.report.episodes import as_row
 from swe17_jax.report.scores import summarise
 from swe17_jax.rollout.play import Result, evaluate
 from swe17_jax.run.builtin import preset_tasks
-from swe17_jax.run.devices import DeviceConfig, check_devices
-from swe17_jax.run.plugin import PLUGIN_HELP, environment_for, source_digest
+from swe17_jax.run.devices import check_devices
+from swe17_jax.run.plugin import environment_for, source_digest
 from swe17_jax.run.published import LATEST, VERSION_HELP, fetch_version, find_version, read_version
 from swe17_jax.run.roles import make_player
 from swe17_jax.run.stored import read_stored, stored_config

@@ -5,16 +5,17 @@ import dataclasses
 import threading
 import time
 
+from swe17_jax.config import PLUGIN_HELP
 from swe17_jax.distributed import world
-from swe17_jax.distributed.processes import WorldConfig
+from swe17_jax.distributed.config import DeviceConfig, WorldConfig
 from swe17_jax.distributed.profiling import ProfileConfig, Profiler
 from swe17_jax.engine.config import EngineConfig
 from swe17_jax.errors import require
 from swe17_jax.options import option, override, section
 from swe17_jax.progress import bar, say
 from swe17_jax.protocols import Store
-from swe17_jax.run.devices import DeviceConfig, check_devices
-from swe17_jax.run.plugin import PLUGIN_HELP, load_plugin
+from swe17_jax.run.devices import check_devices
+from swe17_jax.run.plugin import load_plugin
 from swe17_jax.run.roles import make_host
 from swe17_jax.run.stored import read_stored, stored_config
 from swe17_jax.run.threads import supervise

@@ -27,9 +27,6 @@ from swe17_jax.recipe.objective import LossConfig, Objective
 
 T = TypeVar("T")
 
-PLUGIN_HELP = "Your own tools and reward: an Environment subclass, as FILE.py:CLASS or MODULE:CLASS."
-OBJECTIVE_HELP = "Your own advantage or loss: an Objective subclass, as FILE.py:CLASS or MODULE:CLASS."
-
 
 def class_name(plugin: str) -> str:
     return plugin.rpartition(":")[2]

@@ -6,14 +6,14 @@ from typing import Any
 import jax
 from jax.sharding import Mesh
 
+from swe17_jax.config import OBJECTIVE_HELP
 from swe17_jax.distributed import world
-from swe17_jax.distributed.processes import WorldConfig
+from swe17_jax.distributed.config import DeviceConfig, WorldConfig
 from swe17_jax.distributed.sharding import make_mesh
 from swe17_jax.model.config import ModelConfig
 from swe17_jax.model.hf.hub import config_of
 from swe17_jax.options import flatten, option, override, section
-from swe17_jax.run.devices import DeviceConfig, check_devices, mesh_for
-from swe17_jax.run.plugin import OBJECTIVE_HELP
+from swe17_jax.run.devices import check_devices, mesh_for
 from swe17_jax.run.roles import make_learner
 from swe17_jax.run.stored import read_stored
 from swe17_jax.store.backends import RUN_DIR_HELP, open_store

@@ -16,6 +16,7 @@ from swe17_jax.agent.episode import Agent
 from swe17_jax.agent.limits import fit
 from swe17_jax.config import RunConfig
 from swe17_jax.distributed import world
+from swe17_jax.distributed.config import DeviceConfig
 from swe17_jax.engine.config import EngineConfig
 from swe17_jax.engine.native.engine import JaxEngine
 from swe17_jax.engine.vllm.engine import VllmEngine
@@ -30,7 +31,7 @@ from swe17_jax.rollout.grader import Grader
 from swe17_jax.rollout.host import Assignment, Host
 from swe17_jax.rollout.play import groups_in_flight
 from swe17_jax.rollout.soundness import Soundness
-from swe17_jax.run.devices import DeviceConfig, mesh_for
+from swe17_jax.run.devices import mesh_for
 from swe17_jax.run.plugin import load_objective
 from swe17_jax.run.stored import StoredRun, check_objective, check_plugin, shared_settings
 from swe17_jax.sandbox import SandboxConfig, open_sandbox, usable_cores

@@ -14,9 +14,10 @@ from flax.traverse_util import flatten_dict
 
 from swe17_jax.agent.chat import Chat
 from swe17_jax.agent.config import AgentConfig
-from swe17_jax.config import PRESET_HELP, PRETRAINED_PRESETS
+from swe17_jax.config import PLUGIN_HELP, PRESET_HELP, PRETRAINED_PRESETS, OptimizerConfig
 from swe17_jax.curation.demonstrations import demonstrate
 from swe17_jax.curation.journal import Journal
+from swe17_jax.distributed.config import DeviceConfig
 from swe17_jax.errors import require
 from swe17_jax.model.hf import hub
 from swe17_jax.model.hf.export import write_model
@@ -24,15 +25,14 @@ from swe17_jax.model.transformer import Params, compute_dtype, count_parameters
 from swe17_jax.options import flatten, option, section
 from swe17_jax.progress import say
 from swe17_jax.records import Task
-from swe17_jax.run.devices import DeviceConfig, check_devices, mesh_for
-from swe17_jax.run.plugin import PLUGIN_HELP, environment_for
+from swe17_jax.run.devices import check_devices, mesh_for
+from swe17_jax.run.plugin import environment_for
 from swe17_jax.run.threads import supervise
 from swe17_jax.sandbox import SandboxConfig
 from swe17_jax.store.folder import FolderStore
 from swe17_jax.sync.parts import host_memory
 from swe17_jax.tokenizer.text import Tokenizer
 from swe17_jax.train.checkpoints import list_checkpoints
-from swe17_jax.train.learner import OptimizerConfig
 from swe17_jax.train.packing import Example
 from swe17_jax.train.qk_clip import check_clippable
 from swe17_jax.train.sft import Progress, fine_tune

@@ -1,6 +1,5 @@
 """Puts the pure step on a mesh: the optimizer, the shardings, and the state between steps."""
 
-import dataclasses
 import functools
 import math
 from collections.abc import Sequence
@@ -14,8 +13,8 @@ from flax.traverse_util import flatten_dict
 from jax.sharding import Mesh
 from jax.typing import DTypeLike
 
+from swe17_jax.config import OptimizerConfig
 from swe17_jax.distributed.sharding import local_spans, sharding, ways
-from swe17_jax.errors import require
 from swe17_jax.model.attention import PLAIN, SPLASH
 from swe17_jax.model.config import ModelConfig
 from swe17_jax.model.hf.checkpoint import put
@@ -27,7 +26,6 @@ from swe17_jax.model.transformer import (
     param_shapes,
     param_shardings,
 )
-from swe17_jax.options import Scope, option
 from swe17_jax.progress import bar
 from swe17_jax.recipe.muon import muon
 from swe17_jax.sync.chunks import PUBLISHED, Weights, to_host
@@ -38,34 +36,6 @@ from swe17_jax.train.qk_clip import check_clippable
 
 # A CPU would update them side by side, and hold all their temporaries at once. Other back ends ignore it.
 _ONE_PARAMETER_AT_A_TIME = {"xla_cpu_scheduler_type": "CPU_SCHEDULER_TYPE_MEMORY_OPTIMIZED"}
-
-
-@dataclasses.dataclass(frozen=True)
-class OptimizerConfig:
-    name: str = option("muon", "Muon for the matrices, or AdamW for everything.", choices=("muon", "adamw"))
-    learning_rate: float = option(8e-5, "Muon's update is scaled to the usual size of AdamW's.")
-    momentum: float = option(0.95, "Muon's Nesterov momentum.")
-    weight_decay: float = option(0.0, "Decoupled weight decay.")
-    max_grad_norm: float = option(1.0, "The gradient is scaled down to at most this norm.")
-    microbatch_tokens: int = option(
-        512, "Tokens per device in one pass; gradients accumulate over passes.", scope=Scope.CHANGEABLE
-    )
-    remat: str = option(
-        "auto",
-        "Recompute each layer in the backward pass: less memory, a third more work. auto: unless on a CPU.",
-        choices=("auto", "on", "off"),
-        scope=Scope.CHANGEABLE,
-    )
-    qk_clip: float = option(
-        0.0, "Shrink a head's queries and keys if its logits pass this. Kimi used 100. 0: off."
-    )
-
-    def __post_init__(self) -> None:
-        for name in ("learning_rate", "weight_decay", "qk_clip"):
-            require(0 <= getattr(self, name) < math.inf, f"optimizer.{name} must be 0 or more, and finite")
-        require(0 <= self.momentum < 1, "optimizer.momentum must be at least 0 and below 1")
-        require(self.max_grad_norm > 0, "optimizer.max_grad_norm must be above 0")
-        require(self.microbatch_tokens >= 1, "optimizer.microbatch_tokens must be at least 1")
 
 
 def make_optimizer(

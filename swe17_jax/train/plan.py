@@ -3,8 +3,8 @@
 import dataclasses
 from typing import Any
 
-from swe17_jax.errors import require
-from swe17_jax.options import Scope, option, section
+from swe17_jax.config import TrainConfig
+from swe17_jax.options import section
 from swe17_jax.protocols import Store
 from swe17_jax.recipe.length_penalty import LengthConfig
 from swe17_jax.recipe.objective import Objective
@@ -13,36 +13,6 @@ from swe17_jax.store import ledger
 from swe17_jax.sync.config import SyncConfig
 from swe17_jax.train.gradient import replays
 from swe17_jax.train.learner import Learner
-
-
-@dataclasses.dataclass(frozen=True)
-class TrainConfig:
-    groups_per_step: int = option(8, "Groups with signal in each optimizer step.")
-    max_staleness: int = option(4, "A group whose oldest token is more optimizer steps behind is dropped.")
-    lockstep_lag: int = option(0, "With --lockstep, how many steps the rollouts' weights are behind.")
-    checkpoint_every: int = option(
-        25, "Steps between checkpoints. The steps since one are redone on resume.", scope=Scope.CHANGEABLE
-    )
-    patience: int = option(
-        256,
-        "Give up after this many groups in a row that are invalid or have no signal.",
-        scope=Scope.CHANGEABLE,
-    )
-    prune: bool = option(
-        False,
-        "Delete checkpoint 0, and the groups from before the last two checkpoints. Replay starts there.",
-        scope=Scope.CHANGEABLE,
-    )
-
-    def __post_init__(self) -> None:
-        for name, least in [
-            ("groups_per_step", 1),
-            ("max_staleness", 0),
-            ("lockstep_lag", 0),
-            ("checkpoint_every", 1),
-            ("patience", 1),
-        ]:
-            require(getattr(self, name) >= least, f"train.{name} must be at least {least}")
 
 
 @dataclasses.dataclass(frozen=True)

@@ -12,6 +12,7 @@ from flax.traverse_util import unflatten_dict
 from jax.sharding import Mesh
 from jax.typing import DTypeLike
 
+from swe17_jax.config import OptimizerConfig
 from swe17_jax.errors import Error
 from swe17_jax.model.config import ModelConfig
 from swe17_jax.model.transformer import Params
@@ -22,7 +23,7 @@ from swe17_jax.store.results import StepMetrics
 from swe17_jax.train.checkpoints import Checkpoints
 from swe17_jax.train.epoch import Epoch
 from swe17_jax.train.gradient import sft_loss
-from swe17_jax.train.learner import Learner, OptimizerConfig
+from swe17_jax.train.learner import Learner
 from swe17_jax.train.packing import Example
 
 

@@ -12,6 +12,7 @@ from flax.traverse_util import flatten_dict
 from swe17_jax.agent import Environment
 from swe17_jax.agent.chat import ASK_FOR_SUMMARY
 from swe17_jax.agent.dialect import BEFORE_SUMMARY
+from swe17_jax.config import OptimizerConfig
 from swe17_jax.engine.config import EngineConfig
 from swe17_jax.engine.native.engine import JaxEngine
 from swe17_jax.errors import InputError
@@ -25,7 +26,7 @@ from swe17_jax.rollout.waves import play_in_waves
 from swe17_jax.store.groups import check_group, decode_group, encode_group
 from swe17_jax.store.ledger import examples
 from swe17_jax.train.gradient import rl_loss
-from swe17_jax.train.learner import Learner, OptimizerConfig
+from swe17_jax.train.learner import Learner
 from swe17_jax.train.packing import pack
 from tests.agent.scripted import END, FIX, SUBMIT, TASK, TOKENIZER, make_agent, play
 from tests.engine.test_jax_engine import prefilled, spy

@@ -8,6 +8,9 @@ import types
 import jax
 import pytest
 
+from swe17_jax.commands import plan
+from swe17_jax.config import OptimizerConfig
+from swe17_jax.distributed.config import DeviceConfig
 from swe17_jax.distributed.sharding import make_mesh
 from swe17_jax.errors import Error, InputError
 from swe17_jax.model.attention import SPLASH
@@ -15,10 +18,9 @@ from swe17_jax.model.config import read_config
 from swe17_jax.options import override
 from swe17_jax.recipe.objective import Objective
 from swe17_jax.recipe.sampling import SamplingConfig
-from swe17_jax.run import planning
-from swe17_jax.run.devices import DeviceConfig, mesh_for
+from swe17_jax.run.devices import mesh_for
 from swe17_jax.train.gradient import rl_loss
-from swe17_jax.train.learner import Learner, OptimizerConfig
+from swe17_jax.train.learner import Learner
 from tests.support.bucket import NoNamespace, loopback_only
 from tests.support.checkpoints import KIMI, QWEN3_MOE, settings
 from tests.support.commands import call, start
@@ -87,7 +89,7 @@ def test_the_step_with_its_kernels_lowers_for_a_tpu():
 def test_a_plan_counts_what_each_chip_holds(tmp_path):
     (tmp_path / "any name").write_text(json.dumps(settings(num_hidden_layers=1)), "utf-8-sig")
     flags = {"model": str(tmp_path / "any name"), "topology": "v5e:2x4", "seq_len": 512, "agent.max_turns": 2}
-    result = planning.plan(override(planning.PlanConfig(), flags | {"kept_per_token": 3}), jax.devices())
+    result = plan.plan(override(plan.PlanConfig(), flags | {"kept_per_token": 3}), jax.devices())
     parameters = 2 * 96 * 32 + 3 * 32 + 32 * (32 + 16 + 16 + 32 + 3 * 48)
     train, decode = result["programs"]["train"], result["programs"]["decode"]
     assert (result["parameters"], train["masters"], decode["weights"]) == (
@@ -98,7 +100,7 @@ def test_a_plan_counts_what_each_chip_holds(tmp_path):
     assert decode["cache"] == decode["parked"] == 64 / 8 * 2 * 512 * 8 * 2 * 2
     assert (result["microbatch_tokens"], result["kept_capacity"]) == (8 * 512, 3 * 512)
     assert result["fits"] and result["bytes_per_chip"] >= sum(train.values()) > train["temporaries"] > 0
-    assert "Fits: " in planning.describe(result)
+    assert "Fits: " in plan.describe(result)
 
 
 @pytest.mark.parametrize(
@@ -116,10 +118,10 @@ def test_a_program_that_the_compiler_finds_too_large_is_reported_with_its_size(m
 
     arguments = "train", types.SimpleNamespace(compile=refuse), {"held": jax.numpy.zeros(100)}, {}, 2**34
     if total:
-        assert sum(planning._measure(*arguments).values()) == total
+        assert sum(plan._measure(*arguments).values()) == total
     else:
         with pytest.raises(Error, match="vmem"):
-            planning._measure(*arguments)
+            plan._measure(*arguments)
 
 
 @pytest.mark.parametrize(

@@ -17,6 +17,7 @@ import numpy as np
 import pytest
 from tensorboardX.proto.event_pb2 import Event
 
+from swe17_jax.distributed.config import DeviceConfig
 from swe17_jax.errors import InputError
 from swe17_jax.model import load_model
 from swe17_jax.model.hf import export
@@ -24,7 +25,6 @@ from swe17_jax.presets import tiny
 from swe17_jax.presets.tiny_tasks import arithmetic_tasks
 from swe17_jax.report.metrics import read_metrics
 from swe17_jax.run import exporting, preset, run
-from swe17_jax.run.devices import DeviceConfig
 from swe17_jax.store.folder import FolderStore
 from swe17_jax.store.ledger import read_ledger
 from swe17_jax.store.versions import History

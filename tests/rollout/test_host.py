@@ -8,11 +8,11 @@ import ml_dtypes
 import numpy as np
 import pytest
 
+from swe17_jax.config import RolloutConfig
 from swe17_jax.errors import Error, InputError, StoreError
 from swe17_jax.presets.tiny_tasks import arithmetic_tasks
 from swe17_jax.report.status import read_status
 from swe17_jax.rollout.host import Assignment, Host
-from swe17_jax.rollout.play import RolloutConfig
 from swe17_jax.store import documents, layout
 from swe17_jax.store.folder import FolderStore
 from swe17_jax.store.heartbeat import FINISHED, STOPPED, HostStatus, Periodic, TrainerStatus, read_hosts

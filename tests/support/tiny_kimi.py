@@ -4,10 +4,10 @@ import json
 import signal
 import socket
 
+from swe17_jax.distributed.config import DeviceConfig
 from swe17_jax.model.hf.export import write_model
 from swe17_jax.model.hf.hub import config_of
 from swe17_jax.presets import tiny
-from swe17_jax.run.devices import DeviceConfig
 from swe17_jax.store import layout
 from swe17_jax.store.folder import FolderStore
 from swe17_jax.store.versions import History

@@ -10,7 +10,8 @@ import numpy as np
 from flax.traverse_util import flatten_dict
 
 from swe17_jax.distributed import world
-from swe17_jax.distributed.processes import WorldConfig, joined
+from swe17_jax.distributed.config import WorldConfig
+from swe17_jax.distributed.processes import joined
 from swe17_jax.distributed.sharding import make_mesh, sharding
 from swe17_jax.engine.native.weights import DeviceWeights
 from swe17_jax.model.hf.checkpoint import put

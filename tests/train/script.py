@@ -7,6 +7,7 @@ import threading
 import time
 from pathlib import Path
 
+from swe17_jax.config import OptimizerConfig, TrainConfig
 from swe17_jax.recipe.length_penalty import LengthConfig
 from swe17_jax.recipe.objective import LossConfig, Objective
 from swe17_jax.recipe.sampling import SamplingConfig
@@ -20,9 +21,9 @@ from swe17_jax.store.versions import History, pinned, unpin
 from swe17_jax.sync.config import SyncConfig
 from swe17_jax.train.checkpoints import list_checkpoints
 from swe17_jax.train.gradient import rl_loss
-from swe17_jax.train.learner import Learner, OptimizerConfig
+from swe17_jax.train.learner import Learner
 from swe17_jax.train.loop import Trainer
-from swe17_jax.train.plan import Plan, TrainConfig
+from swe17_jax.train.plan import Plan
 from tests.support.checkpoints import tiny_model
 from tests.support.groups import group, one_device
 

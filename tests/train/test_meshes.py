@@ -10,6 +10,7 @@ import optax
 import pytest
 from jax.extend.core import jaxprs_in_params
 
+from swe17_jax.config import OptimizerConfig
 from swe17_jax.distributed.sharding import make_mesh
 from swe17_jax.errors import InputError
 from swe17_jax.model.transformer import Transformer
@@ -18,7 +19,7 @@ from swe17_jax.recipe.sampling import SamplingConfig
 from swe17_jax.store import ledger
 from swe17_jax.store.groups import decode_group, encode_group
 from swe17_jax.train.gradient import rl_loss, sft_loss
-from swe17_jax.train.learner import Learner, OptimizerConfig, compiler_options
+from swe17_jax.train.learner import Learner, compiler_options
 from swe17_jax.train.packing import pack
 from swe17_jax.train.qk_clip import clip_logits
 from tests.support.checkpoints import KIMI, QWEN3_MOE, tiny_model

@@ -8,6 +8,7 @@ import optax
 import pytest
 from flax.traverse_util import flatten_dict
 
+from swe17_jax.config import OptimizerConfig
 from swe17_jax.distributed.sharding import make_mesh
 from swe17_jax.model.hf.hub import Model
 from swe17_jax.model.transformer import Transformer, muon_matrices
@@ -16,7 +17,7 @@ from swe17_jax.recipe.objective import LossConfig, Objective
 from swe17_jax.recipe.sampling import SamplingConfig
 from swe17_jax.store import ledger
 from swe17_jax.train.gradient import accumulate, average, replays, rl_loss, sft_loss
-from swe17_jax.train.learner import Learner, OptimizerConfig
+from swe17_jax.train.learner import Learner
 from swe17_jax.train.packing import from_demonstration, pack
 from tests.support.checkpoints import tiny_model
 from tests.support.compiling import compilations
