@@ -1,138 +1,97 @@
-"""Attention over a packed row, and over a cache. Queries come already scaled.
-
-A row is a forest in depth-first order: token s is seen by the tokens s <= t < ends[s].
-"""
-
-import functools
-import itertools
-import math
-from collections.abc import Callable
-from typing import Any
+"""A layer's attention, grouped-query or latent: its projections, and the call of a kernel or the cache."""
 
 import jax
 import jax.numpy as jnp
-from jax.experimental.pallas.ops.tpu import splash_attention
 
-from swe17_jax.distributed.sharding import on_each_device, spec
+from swe17_jax.kernels import attention
+from swe17_jax.model.kv_cache import Cache
+from swe17_jax.model.layer import Context, Layer
 
-PLAIN, SPLASH, INTERPRETED_SPLASH = "plain", "splash", "interpreted splash"
+# The mixed values by head, the cache with these tokens added, and each head's largest logit if asked for.
+Attended = tuple[jax.Array, Cache | None, jax.Array | None]
 
-_QUERIES = 1024  # whose scores are held at once, without the kernel
-_SHORT_PART = 128
-_BLOCK = 512  # of the kernel
-
-
-def scores(q_BTHGC: jax.Array, k_BHSC: jax.Array) -> jax.Array:
-    """[B, H, T, G, S]: the order in which the product comes, so that nothing this large is transposed."""
-    return _product(q_BTHGC.swapaxes(1, 2), k_BHSC, 3)
+# The norms of latent attention's small vectors ignore rms_norm_eps, in the models' code and in transformers.
+_LATENT_EPS = 1e-6
 
 
-def _product(x_BHTGN: jax.Array, y_BHSC: jax.Array, axis: int) -> jax.Array:
-    numbers = ((4,), (axis,)), ((0, 1), (0, 1))
-    return jax.lax.dot_general(x_BHTGN.astype(y_BHSC.dtype), y_BHSC, numbers, "highest", jnp.float32)
+def grouped_query_attention(
+    layer: Layer, h_BTD: jax.Array, cache: Cache | None, number: jax.Array, context: Context
+) -> Attended:
+    """Attention in which several query heads share a key-value head, as in Llama and Qwen."""
+    config = layer.config
+    q = _heads(layer, "q", h_BTD, "embed", config.head_size)
+    k = _heads(layer, "k", h_BTD, "embed", config.head_size, "kv_heads")
+    v = _heads(layer, "v", h_BTD, "embed", config.head_size, "kv_heads")
+    if config.qk_norm:
+        q = layer.norm("q_norm", q, "channel")
+        k = layer.norm("k_norm", k, "channel")
+    q = _scaled(layer, config.rope(q, context.turns), config.kv_heads)
+    k = config.rope(k, context.turns)
+    if cache is None:
+        return _within_row(layer, q, k, v, context)
+    where = number, context.slots_B, context.positions_BT
+    cache = cache.write(*where, k, v)
+    return cache.attend(*where, context.reach, q), cache, None
 
 
-def _masked(scores_BHTGS: jax.Array, mask_BTS: jax.Array) -> jax.Array:
-    return jnp.where(mask_BTS[:, None, :, None], scores_BHTGS, -jnp.inf)
+def latent_attention(
+    layer: Layer, h_BTD: jax.Array, cache: Cache | None, number: jax.Array, context: Context
+) -> Attended:
+    """Attention whose keys and values all come from one small vector a token, as in DeepSeek-V3 and Kimi.
 
-
-def mix_blocks(
-    block: Callable[[jax.Array], tuple[jax.Array, jax.Array, jax.Array]],
-    count: jax.Array,
-    shape: tuple[int, ...],
-) -> jax.Array:
-    """Attention [B, T, H, G, C] over the scores, values and mask of each `block`, with a running softmax.
-
-    A block that a query does not see changes no bit of its result, so other rows' lengths have no say in it.
+    Checkpoints fuse q with q_rope, kv_down with k_rope, and k with v. They are separate matrices here,
+    because Muon must orthogonalise each alone.
     """
+    config, sizes = layer.config, layer.config.latent
+    assert sizes
+    source, axis = h_BTD, "embed"
+    if sizes.query_rank:
+        down = layer.project("q_down", h_BTD, "embed", rank=sizes.query_rank)
+        source, axis = layer.norm("q_down_norm", down, "rank", _LATENT_EPS), "latent"
+    q = _heads(layer, "q", source, axis, config.head_size)
+    q_rope = config.rope(_heads(layer, "q_rope", source, axis, sizes.rope_size), context.turns)
+    latent = layer.project("kv_down", h_BTD, "embed", rank=sizes.rank)
+    latent = layer.norm("kv_down_norm", latent, "rank", _LATENT_EPS)
+    k_rope = layer.project("k_rope", h_BTD, "embed", rank=sizes.rope_size)
+    k_rope = config.rope(k_rope[:, :, None], context.turns)
+    if cache is None:
+        k = _heads(layer, "k", latent, "latent", config.head_size)
+        v = _heads(layer, "v", latent, "latent", sizes.value_size)
+        k = jnp.concatenate([k, jnp.broadcast_to(k_rope, q_rope.shape)], -1)
+        q = _scaled(layer, jnp.concatenate([q, q_rope], -1), config.heads)
+        return _within_row(layer, q, k, v, context)
 
-    def step(number: jax.Array, carry: tuple[jax.Array, ...]) -> tuple[jax.Array, ...]:
-        (peak, total, mixed), (scores_BHTGS, v_BHSC, mask_BTS) = carry, block(number)
-        scores_BHTGS = _masked(scores_BHTGS, mask_BTS)
-        higher = jnp.maximum(peak, scores_BHTGS.max(-1, keepdims=True))
-        weights, decay = jnp.exp(scores_BHTGS - higher), jnp.exp(peak - higher)
-        return (
-            higher,
-            total * decay + weights.sum(-1, keepdims=True),
-            mixed * decay + _product(weights, v_BHSC, 2),
-        )
+    # The cache holds only the small vector. The matrices that would expand it into keys and values are
+    # applied to the query and to the result instead.
+    def by_head(name: str, size: int) -> jax.Array:
+        matrix = layer.matrix(name, heads=config.heads * size, latent=sizes.rank)
+        return matrix.reshape(config.heads, size, sizes.rank)
 
-    b, t, h, g, c = shape
-    start = jnp.full((b, h, t, g, 1), -1e30), jnp.zeros((b, h, t, g, 1)), jnp.zeros((b, h, t, g, c))
-    _, total, mixed = jax.lax.fori_loop(0, count, step, start)
-    return (mixed / jnp.maximum(total, 1)).swapaxes(1, 2)  # only padding has a total below 1
-
-
-def _mask(index_T: jax.Array, ends_BS: jax.Array) -> jax.Array:
-    return (jnp.arange(ends_BS.shape[-1]) <= index_T[:, None]) & (index_T[:, None] < ends_BS[..., None, :])
-
-
-def _by_queries(
-    reduce: Callable[[jax.Array], jax.Array], q_BTHGC: jax.Array, k_BHSC: jax.Array, ends_BS: jax.Array
-) -> jax.Array:
-    """`reduce(masked scores)` gives [B, T, ...]. A row's scores are made a part at a time."""
-    rows, length = ends_BS.shape
-
-    def part(queries: tuple[jax.Array, jax.Array], seen: int = length) -> jax.Array:
-        return reduce(_masked(scores(queries[0], k_BHSC[:, :, :seen]), _mask(queries[1], ends_BS[:, :seen])))
-
-    if length <= _QUERIES:  # few enough parts for each to have its own shape, and skip the keys after it
-        cuts = itertools.pairwise([*range(0, length, max(_SHORT_PART, length // 4)), length])
-        return jnp.concatenate([part((q_BTHGC[:, a:b], jnp.arange(a, b)), b) for a, b in cuts], 1)
-    parts = -(-length // _QUERIES)
-    size = -(-length // parts)
-    padded = jnp.pad(q_BTHGC, [(0, 0), (0, parts * size - length), (0, 0), (0, 0), (0, 0)])
-    cut = padded.reshape(rows, parts, size, *padded.shape[2:]).swapaxes(0, 1)
-    index = jnp.minimum(jnp.arange(parts * size), length - 1)  # so that every query sees something
-    results = jax.lax.map(jax.checkpoint(part), (cut, index.reshape(parts, size)))
-    return results.swapaxes(0, 1).reshape(rows, parts * size, *results.shape[3:])[:, :length]
+    k_up, v_up = by_head("k", config.head_size), by_head("v", sizes.value_size)
+    where = number, context.slots_B, context.positions_BT
+    cache = cache.write(*where, k_rope, latent[:, :, None])
+    q = jnp.einsum("btogc,gcr->btogr", _scaled(layer, q, 1), k_up, precision="highest")
+    mixed = cache.attend(*where, context.reach, _scaled(layer, q_rope, 1), q)
+    return jnp.einsum("btogr,gcr->btgc", mixed, v_up, precision="highest"), cache, None
 
 
-def _plain(q_BTHGC: jax.Array, k_BHSC: jax.Array, v_BHSC: jax.Array, ends_BS: jax.Array) -> jax.Array:
-    def mix(scores_BHTGS: jax.Array) -> jax.Array:
-        # Dividing after the product, and not before, divides C numbers for each query and not S.
-        weights = jnp.exp(scores_BHTGS - jax.lax.stop_gradient(scores_BHTGS.max(-1, keepdims=True)))
-        mixed = _product(weights, v_BHSC[:, :, : weights.shape[-1]], 2) / weights.sum(-1, keepdims=True)
-        return mixed.astype(v_BHSC.dtype).swapaxes(1, 2)
-
-    return _by_queries(mix, q_BTHGC, k_BHSC, ends_BS)
+def _heads(layer: Layer, name: str, x: jax.Array, source: str, size: int, axis: str = "heads") -> jax.Array:
+    """Projects `x` to the query heads or the key-value heads, of `size` channels each."""
+    count = layer.config.heads if axis == "heads" else layer.config.kv_heads
+    return layer.project(name, x, source, **{axis: count * size}).reshape(*x.shape[:2], count, size)
 
 
-def _splash(
-    q_BTHGC: jax.Array, k_BHSC: jax.Array, v_BHSC: jax.Array, ends_BS: jax.Array, interpret: bool
-) -> jax.Array:
-    length = ends_BS.shape[1]
-    size: Any = math.gcd(length, _BLOCK)
-    names = ("block_q", "block_kv", "block_q_dkv", "block_kv_dkv", "block_q_dq", "block_kv_dq")
-    blocks = splash_attention.BlockSizes(**dict.fromkeys(names, size))
-
-    def row(arrays: tuple[jax.Array, ...]) -> jax.Array:
-        q_THGC, k_HSC, v_HSC, ends_S = arrays
-        # Segment ids cannot say that branches share a prompt. With a mask, the kernel skips its empty blocks.
-        kernel = splash_attention.make_splash_mha_single_device(
-            _mask(jnp.arange(length), ends_S)[None], block_sizes=blocks, interpret=interpret
-        )
-        # The flag only names a scope. JAX makes an array of it, and then fails to read that under jit.
-        kernel.fwd_mask_info = kernel.fwd_mask_info._replace(is_dynamic_mask=None)
-        mixed = kernel(q_THGC.reshape(length, -1, q_THGC.shape[-1]).swapaxes(0, 1), k_HSC, v_HSC)
-        return mixed.swapaxes(0, 1).reshape(*q_THGC.shape[:-1], -1)
-
-    return jax.lax.map(row, (q_BTHGC, k_BHSC, v_BHSC, ends_BS))
+def _scaled(layer: Layer, q_BTHC: jax.Array, kv_heads: int) -> jax.Array:
+    """Multiplies queries by the softmax's scale, and groups them by key-value head: [B, T, H, G, C]."""
+    scaled = (q_BTHC.astype(jnp.float32) * layer.config.softmax_scale).astype(q_BTHC.dtype)
+    return scaled.reshape(*q_BTHC.shape[:2], kv_heads, -1, q_BTHC.shape[-1])
 
 
-def attend(
-    q_BTHGC: jax.Array, k_BHSC: jax.Array, v_BHSC: jax.Array, ends_BS: jax.Array, kernel: str
-) -> jax.Array:
-    local = _plain if kernel == PLAIN else functools.partial(_splash, interpret=kernel == INTERPRETED_SPLASH)
-    queries = spec(("batch", None, "kv_heads"), q_BTHGC.shape[:3])
-    keys = spec(("batch", "kv_heads"), k_BHSC.shape[:2])
-    specs = (queries, keys, keys, spec(("batch",), ends_BS.shape[:1]))
-    return on_each_device(local, specs, queries)(q_BTHGC, k_BHSC, v_BHSC, ends_BS)
-
-
-def peaks(q_BTHGC: jax.Array, k_BHSC: jax.Array, ends_BS: jax.Array, real_BT: jax.Array) -> jax.Array:
-    """Each head's largest attention logit, or 0 if that is more."""
-    found_BTHG = _by_queries(
-        lambda x: x.max(-1).swapaxes(1, 2), *jax.lax.stop_gradient((q_BTHGC, k_BHSC)), ends_BS
-    )
-    return jnp.where(real_BT[:, :, None, None], found_BTHG, 0).max((0, 1), initial=0).ravel()
+def _within_row(
+    layer: Layer, q_BTHGC: jax.Array, k_BTHC: jax.Array, v_BTHC: jax.Array, context: Context
+) -> Attended:
+    """Attention without a cache: each token sees its ancestors in its own packed row."""
+    assert context.ends_BS is not None
+    k_BHSC, v_BHSC = k_BTHC.swapaxes(1, 2), v_BTHC.swapaxes(1, 2)
+    peaks = attention.peaks(q_BTHGC, k_BHSC, context.ends_BS, context.real_BT) if layer.peaks else None
+    return attention.attend(q_BTHGC, k_BHSC, v_BHSC, context.ends_BS, layer.kernel), None, peaks

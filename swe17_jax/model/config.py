@@ -27,6 +27,8 @@ class Latent:
 
 @dataclasses.dataclass(frozen=True)
 class Experts:
+    """The shape of a model's mixture-of-experts layers, and how its router chooses."""
+
     layers: tuple[int, ...]  # those that have them, in place of an MLP
     count: int
     active: int  # for each token
@@ -40,7 +42,7 @@ class Experts:
 
 
 class Stack(NamedTuple):
-    """A run of like layers, whose parameters are stacked."""
+    """Consecutive layers of one kind, whose parameters are stacked along a first axis."""
 
     first: int
     length: int
@@ -48,11 +50,14 @@ class Stack(NamedTuple):
 
     @property
     def name(self) -> str:
+        """The stack's key in the tree of parameters."""
         return f"layers_{self.first}" if self.first else "layers"
 
 
 @dataclasses.dataclass(frozen=True)
 class ModelConfig:
+    """Everything about a model that decides its logits, apart from the weights. `read_config` makes one."""
+
     vocab_size: int
     hidden_size: int
     mlp_size: int
@@ -74,18 +79,19 @@ class ModelConfig:
 
     @property
     def stacks(self) -> list[Stack]:
+        """The layers, split wherever dense ones and mixtures of experts meet."""
         sparse = self.experts.layers if self.experts else ()
         runs = (list(run) for _, run in itertools.groupby(range(self.layers), sparse.__contains__))
         return [Stack(run[0], len(run), run[0] in sparse) for run in runs]
 
     @property
     def routing_shape(self) -> tuple[int, int]:
-        """Of one token's record of its experts."""
+        """The shape of one token's recorded experts: (layers with experts, experts chosen in each)."""
         return (len(self.experts.layers), self.experts.active) if self.experts else (0, 0)
 
 
 def language_settings(settings: Mapping[str, Any]) -> dict[str, Any]:
-    """The language model's own part of a config.json."""
+    """Returns the language model's part of a config.json, and refuses an unknown architecture."""
     kind = settings.get("model_type")
     require(kind in ARCHITECTURES, f"unknown architecture {kind!r}; supported: {', '.join(ARCHITECTURES)}")
     if kind != _WRAPPED:
@@ -114,7 +120,7 @@ def _number(settings: Mapping[str, Any], name: str, default: float) -> float:
 
 
 def read_config(settings: Mapping[str, Any]) -> ModelConfig:
-    """Refuses, by name, whatever would change the logits and is not implemented."""
+    """Parses a config.json. Any setting that would change the logits and is not implemented is refused."""
     settings = language_settings(settings)
     kind, quantization = settings["model_type"], read_quantization(settings.get("quantization_config"))
     activation = settings.get("hidden_act", "silu")

@@ -9,22 +9,27 @@ from jax.sharding import Mesh, PartitionSpec
 from jax.typing import DTypeLike
 
 from swe17_jax.distributed.sharding import mesh_axes, on_each_device, sharding, spec
-from swe17_jax.model import attention
+from swe17_jax.kernels import attention
 from swe17_jax.model.config import ModelConfig
 
 _AXES = ("layer", "batch", "kv_heads", None, None)
 _ALL = PartitionSpec()
-_MIN_BLOCK = 32  # positions read at once; a long cache is cut into 16 to 32 blocks
+_MIN_BLOCK = 32
 
 
 class Cache(NamedTuple):
-    """With latent attention H is 1: `keys` are the shared rotated channels, and `values` the latent."""
+    """Every layer's keys and values, for each slot's context so far.
+
+    With latent attention there is one head: `keys` are the rotated channels that all heads share, and
+    `values` are the latent vectors.
+    """
 
     keys: Any  # [layers, slots, H, S, C]
     values: Any
 
     @classmethod
     def abstract(cls, config: ModelConfig, slots: int, length: int, dtype: DTypeLike, mesh: Mesh) -> "Cache":
+        """Describes a cache's shapes, dtype and layout on the mesh, without allocating it."""
         heads, sizes = config.kv_heads, (config.head_size, config.head_size)
         if config.latent:
             heads, sizes = 1, (config.latent.rope_size, config.latent.rank)
@@ -32,10 +37,12 @@ class Cache(NamedTuple):
         return cls(*(jax.ShapeDtypeStruct(s, dtype, sharding=sharding(mesh, _AXES, s)) for s in shapes))
 
     def zeros(self) -> "Cache":
+        """Allocates an empty cache with this one's shapes and layout."""
         return Cache(*(jnp.zeros(x.shape, x.dtype, device=x.sharding) for x in self))
 
     @property
     def length(self) -> int:
+        """The number of positions in a slot."""
         return self.keys.shape[3]
 
     def write(
@@ -46,7 +53,10 @@ class Cache(NamedTuple):
         k_BTHC: jax.Array,
         v_BTHC: jax.Array,
     ) -> "Cache":
-        """Row b goes to slot b, or to `slots_B[b]`. Positions past the end are dropped."""
+        """Stores one layer's keys and values: row b in slot b, or in `slots_B[b]`.
+
+        Positions past the end of a slot are dropped.
+        """
         place = self._place
         rows = place[1] if slots_B is None else None
 
@@ -69,14 +79,17 @@ class Cache(NamedTuple):
         reach: Any,
         *queries_BTHGC: jax.Array,
     ) -> jax.Array:
-        """Mixes the values of the first `reach` positions, a block at a time, and reads none beyond.
+        """Attends to one layer's first `reach` positions, a block at a time, and reads none beyond them.
 
-        The first queries meet the keys. Latent attention has a second kind, which meet the values.
+        The logits are the first queries' products with the keys. Latent attention passes second queries,
+        whose products with the values are added.
         """
-        place, size = self._place, min(self.length, max(_MIN_BLOCK, 1 << self.length.bit_length() - 1 >> 4))
+        place, size = self._place, _block_size(self.length)
         rows = place[1] if slots_B is None else None
-        heads = (place[2], None) if place[2] else (None, *spec(("heads",), queries_BTHGC[0].shape[3:4]))
-        by_head = PartitionSpec(rows, None, *heads)
+        if place[2]:
+            by_head = PartitionSpec(rows, None, place[2], None)
+        else:  # each device has every key-value head, so the devices share out each one's query heads
+            by_head = PartitionSpec(rows, None, None, *spec(("heads",), queries_BTHGC[0].shape[3:4]))
 
         def local(cache: Cache, queries: Any, positions_BT: jax.Array, shared: Any) -> jax.Array:
             layer, slots_B, reach = shared
@@ -84,17 +97,14 @@ class Cache(NamedTuple):
 
             def block(number: jax.Array) -> Any:
                 start = jnp.minimum(number * size, cache.length - size)  # the last may overlap its neighbour
-                read, index_S = (
-                    _each(lambda x: _read(x, layer, index_B, start, size), cache),
-                    start + jnp.arange(size),
-                )
+                read = _each(lambda x: _read(x, layer, index_B, start, size), cache)
+                index_S = start + jnp.arange(size)
                 mask_BTS = (number * size <= index_S) & (index_S <= positions_BT[..., None])
                 return sum(map(attention.scores, queries, read)), read.values, mask_BTS
 
-            mixed = attention.mix_blocks(
-                block, -(-reach // size), (*queries[0].shape[:-1], cache.values.shape[-1])
-            )
-            mixed = mixed.astype(cache.values.dtype)
+            blocks = -(-reach // size)  # rounded up
+            shape = (*queries[0].shape[:-1], cache.values.shape[-1])
+            mixed = attention.mix_blocks(block, blocks, shape).astype(cache.values.dtype)
             if here_B is not None and (names := mesh_axes(place[1])):
                 return jax.lax.psum(jnp.where(here_B[:, None, None, None, None], mixed, 0), names)
             return mixed
@@ -105,7 +115,7 @@ class Cache(NamedTuple):
         )
 
     def take_slot(self, slot: jax.Array) -> "Cache":
-        """A cache of that one slot, on every device."""
+        """Returns a cache of that one slot, copied to every device."""
         place = self._place
 
         def local(cache: Cache, slot: jax.Array) -> Cache:
@@ -118,6 +128,7 @@ class Cache(NamedTuple):
         return on_each_device(local, (place, _ALL), PartitionSpec(None, None, place[2]))(self, slot)
 
     def fill_slot(self, slot: jax.Array, taken: "Cache") -> "Cache":
+        """Overwrites a slot with one that `take_slot` returned."""
         place = self._place
 
         def local(cache: Cache, slot: jax.Array, taken: Cache) -> Cache:
@@ -133,12 +144,20 @@ class Cache(NamedTuple):
         return spec(_AXES, self.keys.shape)
 
     def _find(self, slot: jax.Array, place: PartitionSpec) -> tuple[jax.Array, jax.Array]:
-        """A slot's index on the devices that hold it, and whether this is one.
+        """Returns a slot's index on the devices that hold it, and whether this device is one of them.
 
-        Left to find a slot by itself, XLA gathers all of them on every device.
+        If XLA indexed the slots itself, it would first gather all of them on every device.
         """
         device, index = divmod(slot, self.keys.shape[1])
-        return index, device == (jax.lax.axis_index(names) if (names := mesh_axes(place[1])) else 0)
+        names = mesh_axes(place[1])
+        this_device = jax.lax.axis_index(names) if names else 0
+        return index, device == this_device
+
+
+def _block_size(length: int) -> int:
+    """How many positions are read at once: a power of two that cuts a long slot into 16 to 32 blocks."""
+    power_of_two = 2 ** (length.bit_length() - 1)  # the largest that is at most `length`
+    return min(length, max(_MIN_BLOCK, power_of_two // 16))
 
 
 def _each(function: Callable[..., jax.Array], *caches: Cache) -> Cache:
@@ -148,11 +167,12 @@ def _each(function: Callable[..., jax.Array], *caches: Cache) -> Cache:
 def _read(
     x: jax.Array, layer: jax.Array, index_B: jax.Array | None, start: jax.Array, size: int
 ) -> jax.Array:
-    """[B, H, size, C], of those slots or of all."""
+    """Reads `size` positions from `start` in one layer: [B, H, size, C], for the given slots or for all."""
 
     def slots(first: Any, count: int) -> jax.Array:
-        return jax.lax.dynamic_slice(
-            x, (layer, first, 0, start, 0), (1, count, x.shape[2], size, x.shape[4])
-        )[0]
+        sizes = (1, count, x.shape[2], size, x.shape[4])
+        return jax.lax.dynamic_slice(x, (layer, first, 0, start, 0), sizes)[0]
 
-    return slots(0, x.shape[1]) if index_B is None else jax.vmap(lambda index: slots(index, 1)[0])(index_B)
+    if index_B is None:
+        return slots(0, x.shape[1])
+    return jax.vmap(lambda index: slots(index, 1)[0])(index_B)

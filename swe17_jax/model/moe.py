@@ -1,33 +1,72 @@
-"""A mixture of experts: the choice of each token's experts, and a grouped matmul that drops no token.
+"""A mixture of experts: the router, which chooses each token's experts, and their work across devices.
 
-E experts, K of them for a token, F an expert's channels, N tokens, A = N × K assignments, R rows of a tile.
+In shapes, E is the experts, K those of one token, F an expert's channels, and N tokens.
 """
 
 import functools
 import math
-from collections.abc import Callable
-from typing import Any, NamedTuple
+from typing import Any
 
+import flax.linen as nn
 import jax
 import jax.numpy as jnp
 
-from swe17_jax.distributed.sharding import mesh_axes, on_each_device, spec
+from swe17_jax.distributed.sharding import constrain, mesh_axes, on_each_device, spec
+from swe17_jax.kernels.grouped_matmul import Matrices, grouped_mlp, tile_rows
 from swe17_jax.model.config import Experts
+from swe17_jax.model.layer import RESIDUAL, Layer, declare
+from swe17_jax.model.mlp import mlp
 
-Matrices = tuple[jax.Array, jax.Array, jax.Array]  # gate [E, F, D], up [E, F, D] and down [E, D, F]
 AXES = (("experts", "mlp", "embed"), ("experts", "mlp", "embed"), ("experts", "embed", "mlp"))
+# The router's bias is float32, and rounding it would change the choice of experts. It is held as this many
+# bfloat16 numbers that sum to it exactly, so it travels as any other parameter does. It is never trained.
+BIAS_TERMS = 3
 
-_TOKENS = ("batch", "sequence", None)
 _POOLED = 1 << 16  # tokens at once on a device
 
 
+def mixture_of_experts(
+    layer: Layer, h_BTD: jax.Array, replayed_BTK: jax.Array | None, real_BT: jax.Array
+) -> tuple[jax.Array, jax.Array]:
+    """Returns the experts' weighted sum for each token, and the experts that the router chose.
+
+    Where `replayed_BTK` is not -1, its experts are used in place of that choice. Their weights still come
+    from the router, so it still learns.
+    """
+    config = layer.config.experts
+    assert config
+    sizes = {"experts": config.count, "mlp": config.size, "embed": layer.config.hidden_size}
+    router_ED = layer.matrix("router", routes=config.count, embed=sizes["embed"])
+    logits_BTE = jnp.einsum(
+        "btd,ed->bte", h_BTD, router_ED, precision="highest", preferred_element_type=jnp.float32
+    )
+    activation = jax.nn.sigmoid if config.sigmoid else jax.nn.softmax
+    scores_BTE = biased_BTE = activation(constrain(logits_BTE, RESIDUAL))
+    if config.sigmoid:
+        terms = declare(layer, "router_bias", nn.initializers.zeros, terms=BIAS_TERMS, routes=config.count)
+        biased_BTE += sum(terms.astype(jnp.float32))
+    own_BTK = chosen_BTK = choose(config, jax.lax.stop_gradient(biased_BTE))
+    if replayed_BTK is not None:
+        chosen_BTK = jnp.where(replayed_BTK >= 0, replayed_BTK, own_BTK)
+    gate, up, down = (
+        layer.matrix(f"expert_{name}", **{axis: sizes[axis] for axis in axes})
+        for name, axes in zip(("gate", "up", "down"), AXES, strict=True)
+    )
+    weights_BTK = weigh(config, scores_BTE, chosen_BTK)
+    y_BTD = apply(h_BTD, jnp.where(real_BT[..., None], chosen_BTK, -1), weights_BTK, (gate, up, down))
+    if config.shared_size:
+        y_BTD += mlp(layer, h_BTD, config.shared_size, "shared_")
+    return y_BTD, own_BTK.astype(jnp.int16)
+
+
 def choose(config: Experts, scores_BTE: jax.Array) -> jax.Array:
-    tokens = spec(_TOKENS, scores_BTE.shape)  # XLA would gather every token on every device for top_k
+    """Returns each token's K experts, in rising order of their numbers."""
+    tokens = spec(RESIDUAL, scores_BTE.shape)  # XLA would gather every token on every device for top_k
     return on_each_device(functools.partial(_choose, config), tokens, tokens)(scores_BTE)
 
 
 def _choose(config: Experts, scores_BTE: jax.Array) -> jax.Array:
-    """The best experts of the best groups, in rising order. A group is as good as its best two."""
+    """Takes the best experts of the best groups. A group's score is the sum of its best two."""
     if config.active_groups < config.groups:
         grouped = scores_BTE.reshape(*scores_BTE.shape[:-1], config.groups, -1)
         worth = jax.lax.top_k(grouped, min(2, grouped.shape[-1]))[0].sum(-1)
@@ -38,6 +77,7 @@ def _choose(config: Experts, scores_BTE: jax.Array) -> jax.Array:
 
 
 def weigh(config: Experts, scores_BTE: jax.Array, chosen_BTK: jax.Array) -> jax.Array:
+    """Returns the weight of each chosen expert in its token's sum."""
     picked = chosen_BTK[..., None] == jnp.arange(config.count)  # a gather's gradient would be a scatter
     weights_BTK = jnp.where(picked, scores_BTE[..., None, :], 0).sum(-1)
     if config.normalised:
@@ -45,110 +85,12 @@ def weigh(config: Experts, scores_BTE: jax.Array, chosen_BTK: jax.Array) -> jax.
     return config.scale * weights_BTK
 
 
-class _Tiles(NamedTuple):
-    """The assignments sorted by expert, and each expert's cut into tiles of R."""
-
-    order_A: jax.Array
-    bounds: jax.Array  # [E + 1]: where each expert's begin in that order
-    firsts: jax.Array  # [E + 1]: the number of each expert's first tile
-
-
-def _each_tile(
-    visit: Callable[[Any, jax.Array, jax.Array, jax.Array], Any],
-    start: Any,
-    tiles: _Tiles,
-    rows: int,
-    active: int,
-) -> Any:
-    """Folds `visit(state, expert, assignments, tokens)` over as many tiles as there are."""
-    padded = jnp.pad(tiles.order_A, (0, rows))
-
-    def step(number: jax.Array, state: Any) -> Any:
-        expert = jnp.sum(tiles.firsts[1:] <= number)
-        first = tiles.bounds[expert] + (number - tiles.firsts[expert]) * rows
-        real_R = first + jnp.arange(rows) < tiles.bounds[expert + 1]
-        beyond_R = len(tiles.order_A) + jnp.arange(rows) * active
-        assignments_R = jnp.where(real_R, jax.lax.dynamic_slice_in_dim(padded, first, rows), beyond_R)
-        return visit(state, expert, assignments_R, assignments_R // active)
-
-    return jax.lax.fori_loop(0, tiles.firsts[-1], step, start)
-
-
-# No token is twice in a tile, and tiles take turns, so every sum has one order on every back end.
-def _take(x: jax.Array, index_R: jax.Array) -> jax.Array:
-    return x.at[index_R].get(mode="fill", fill_value=0, unique_indices=True, indices_are_sorted=True)
-
-
-def _add(x: jax.Array, index_R: jax.Array, values: jax.Array) -> jax.Array:
-    return x.at[index_R].add(
-        values.astype(x.dtype), mode="drop", unique_indices=True, indices_are_sorted=True
-    )
-
-
-def _expert(x_RD: jax.Array, weights_R: jax.Array, matrices: Matrices) -> jax.Array:
-    gate_RF, up_RF = (jnp.einsum("rd,fd->rf", x_RD, matrix, precision="highest") for matrix in matrices[:2])
-    y_RD = jnp.einsum("rf,df->rd", jax.nn.silu(gate_RF) * up_RF, matrices[2], precision="highest")
-    return y_RD * weights_R[:, None]
-
-
-def _grouped(
-    x_ND: jax.Array, chosen_NK: jax.Array, weights_NK: jax.Array, matrices: Matrices, rows: int
-) -> jax.Array:
-    """Σₖ weight × expert(x), over the choices from 0 to E - 1. The others cost nothing.
-
-    The number of tiles depends on the routing, and JAX cannot reverse such a loop by itself.
-    """
-    count, active = len(matrices[0]), chosen_NK.shape[1]
-    chosen_A = jnp.where(chosen_NK < 0, count, chosen_NK).ravel()
-    sizes_E = jnp.sum(chosen_A[:, None] == jnp.arange(count), 0)
-    bounds, firsts = (jnp.cumulative_sum(x, include_initial=True) for x in (sizes_E, -(-sizes_E // rows)))
-
-    def inputs(arrays: Any, expert: jax.Array, assignments_R: jax.Array, tokens_R: jax.Array) -> tuple:
-        x_ND, weights_A, matrices = arrays
-        return _take(x_ND, tokens_R), _take(weights_A, assignments_R), tuple(m[expert] for m in matrices)
-
-    def forward(arrays: Any, tiles: _Tiles) -> jax.Array:
-        def visit(y_ND: jax.Array, *tile: jax.Array) -> jax.Array:
-            return _add(y_ND, tile[2], _expert(*inputs(arrays, *tile)))
-
-        start = jnp.zeros(arrays[0].shape, jnp.float32)
-        return _each_tile(visit, start, tiles, rows, active).astype(arrays[0].dtype)
-
-    def backward(saved: tuple[Any, _Tiles], dy_ND: jax.Array) -> tuple[Any, None]:
-        arrays, tiles = saved
-
-        def visit(sums: Any, expert: jax.Array, assignments_R: jax.Array, tokens_R: jax.Array) -> Any:
-            _, pull = jax.vjp(_expert, *inputs(arrays, expert, assignments_R, tokens_R))
-            dx_RD, dweights_R, dmatrices = pull(_take(dy_ND, tokens_R).astype(jnp.float32))
-            return (
-                _add(sums[0], tokens_R, dx_RD),
-                _add(sums[1], assignments_R, dweights_R),
-                tuple(
-                    jax.lax.dynamic_update_index_in_dim(total, total[expert] + d, expert, 0)
-                    for total, d in zip(sums[2], dmatrices, strict=True)
-                ),
-            )
-
-        sums = _each_tile(visit, jax.tree.map(lambda x: jnp.zeros(x.shape), arrays), tiles, rows, active)
-        return jax.tree.map(lambda total, x: total.astype(x.dtype), sums, arrays), None
-
-    run = jax.custom_vjp(forward)
-    run.defvjp(lambda *args: (forward(*args), args), backward)
-    return run((x_ND, weights_NK.ravel(), matrices), _Tiles(jnp.argsort(chosen_A), bounds, firsts))
-
-
-def _tile_rows(load: float) -> int:
-    """For an expert's mean number of tokens. Few should fit one tile, since each tile reads the expert."""
-    wanted = min(max(load / 4, min(2 * load, 64), 8), 1024)
-    return 1 << (int(wanted) - 1).bit_length()
-
-
 def apply(x_BTD: jax.Array, chosen_BTK: jax.Array, weights_BTK: jax.Array, matrices: Matrices) -> jax.Array:
-    """A choice of -1 is skipped.
+    """Sums each token's chosen experts, with their weights. A choice of -1 is skipped.
 
     The devices that share out a layer's experts, or their channels, pool their tokens and sum their results.
     """
-    tokens = spec(_TOKENS, x_BTD.shape)
+    tokens = spec(RESIDUAL, x_BTD.shape)
     places = tuple(spec(axes, matrix.shape) for axes, matrix in zip(AXES, matrices, strict=True))
     by_expert, count = mesh_axes(places[0][0]), len(matrices[0])
     token_axes = {name: axis for axis, entry in enumerate(tokens) for name in mesh_axes(entry)}
@@ -175,7 +117,7 @@ def apply(x_BTD: jax.Array, chosen_BTK: jax.Array, weights_BTK: jax.Array, matri
             arrays = arrays if axis is None else jax.lax.all_gather(arrays, name, axis=axis, tiled=True)
         x_ND, chosen_NK, weights_NK = (x.reshape(-1, x.shape[-1]) for x in arrays)
         first = jax.lax.axis_index(by_expert) * len(held[0]) if by_expert else 0
-        y_ND = _grouped(x_ND, chosen_NK - first, weights_NK, held, _tile_rows(chosen_NK.size / count))
+        y_ND = grouped_mlp(x_ND, chosen_NK - first, weights_NK, held, tile_rows(chosen_NK.size / count))
         y_BTD = y_ND.reshape(arrays[0].shape)
         for name, axis in reversed(pooled):
             if axis is None:

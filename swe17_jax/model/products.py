@@ -19,7 +19,10 @@ _rounded.defjvp(lambda primals, tangents: (_rounded(*primals), tangents[0] * 1))
 
 
 def published(master: jax.Array, dtype: DTypeLike) -> jax.Array:
-    """Its bfloat16 rounding, held in `dtype`. The gradient passes through as it is."""
+    """Rounds a float32 master to bfloat16, as the sampler has it, and holds the result in `dtype`.
+
+    The gradient passes through unchanged.
+    """
     return _rounded(master).astype(dtype)
 
 
@@ -41,6 +44,7 @@ _widening.defvjp(lambda *args: (_plain(*args), args), _widening_gradients)
 
 
 def linear(x_BTI: jax.Array, w_OI: jax.Array) -> jax.Array:
+    """Multiplies activations [B, T, inputs] by a matrix [outputs, inputs]."""
     if x_BTI.shape[1] == 1:  # decoding
         return _pinned(w_OI, x_BTI, ((1,), (2,))).transpose(1, 2, 0)
     return (_widening if len(w_OI) > w_OI.shape[1] else _plain)(x_BTI, w_OI)

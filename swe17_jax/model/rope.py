@@ -19,6 +19,8 @@ _NUMBERS = (
 
 @dataclasses.dataclass(frozen=True)
 class Rope:
+    """Rotates pairs of a head's channels by angles that grow with the token's position."""
+
     frequencies: tuple[float, ...]  # radians per position, for each pair of channels
     scale: float = 1.0  # multiplies queries and keys
     reach: int = 0  # positions that YaRN stretches to; Qwen's configs leave their own limit unstretched
@@ -26,22 +28,24 @@ class Rope:
     sharpening: float = 1.0  # multiplies attention logits, the unrotated channels' part included
 
     def turns(self, positions_BT: jax.Array) -> tuple[jax.Array, jax.Array]:
-        """The cosines and sines that every layer and head shares."""
+        """Returns the cosines and sines for these positions, which every layer and head shares."""
         angles = positions_BT[:, :, None, None] * jnp.array(self.frequencies, jnp.float32)
         # XLA would otherwise compute them again wherever they are used.
         return jax.lax.optimization_barrier((self.scale * jnp.cos(angles), self.scale * jnp.sin(angles)))
 
     def __call__(self, x_BTHC: jax.Array, turns: tuple[jax.Array, jax.Array]) -> jax.Array:
+        """Rotates queries or keys by the angles in `turns`."""
         cos, sin = turns
-        first, second = (
-            (x_BTHC[..., ::2], x_BTHC[..., 1::2]) if self.interleaved else jnp.split(x_BTHC, 2, -1)
-        )
-        return jnp.concatenate([first * cos - second * sin, second * cos + first * sin], -1).astype(
-            x_BTHC.dtype
-        )
+        if self.interleaved:
+            first, second = x_BTHC[..., ::2], x_BTHC[..., 1::2]
+        else:
+            first, second = jnp.split(x_BTHC, 2, -1)
+        rotated = jnp.concatenate([first * cos - second * sin, second * cos + first * sin], -1)
+        return rotated.astype(x_BTHC.dtype)
 
 
 def read_rope(settings: Mapping[str, Any], head_size: int, max_positions: int, latent: bool) -> Rope:
+    """Parses a config.json's RoPE settings, with linear, Llama 3 or YaRN scaling."""
     given = settings.get("rope_scaling") or settings.get("rope_parameters") or {}
     require(isinstance(given, Mapping), f"the model's RoPE settings must be an object, not {given!r}")
     rope = {k: v for source in (settings, given) for k, v in source.items() if v is not None}
@@ -50,7 +54,7 @@ def read_rope(settings: Mapping[str, Any], head_size: int, max_positions: int, l
     require(rope.get("partial_rotary_factor", 1) == 1, "a partial_rotary_factor is not supported")
     theta = rope.get("rope_theta") or (settings.get("rope_parameters") or {}).get("rope_theta", 10_000.0)
     for name in _NUMBERS:
-        value = rope.get(name, 1) or name.startswith("mscale")  # which 0 turns off
+        value = rope.get(name, 1) or name.startswith("mscale")  # an mscale of 0 means that it is off
         require(
             isinstance(value, int | float) and 0 < value < math.inf,
             f"RoPE needs a positive {name}, not {rope.get(name)!r}",
@@ -72,11 +76,8 @@ def read_rope(settings: Mapping[str, Any], head_size: int, max_positions: int, l
             low, high = rope["low_freq_factor"], rope["high_freq_factor"]
             slowed = 1 - np.clip((trained * plain / (2 * math.pi) - low) / (high - low), 0, 1)
         elif kind == "yarn":
-            slowed, scale, reach = (
-                _yarn_ramp(rope, theta, head_size, trained),
-                _yarn_scale(rope),
-                trained * factor,
-            )
+            slowed = _yarn_ramp(rope, theta, head_size, trained)
+            scale, reach = _yarn_scale(rope), trained * factor
     except KeyError as missing:
         raise InputError(f"the model's {kind} RoPE settings lack {missing}") from None
     sharpening = _magnitude(rope, rope.get("mscale_all_dim", 0)) ** 2 if latent else 1.0

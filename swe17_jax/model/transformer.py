@@ -11,10 +11,12 @@ from jax.sharding import Mesh
 from jax.typing import DTypeLike
 
 from swe17_jax.distributed.sharding import constrain, sharding
-from swe17_jax.model.attention import PLAIN
-from swe17_jax.model.block import BIAS_TERMS, RESIDUAL, Block, Context, declare, rms_norm
+from swe17_jax.kernels.attention import PLAIN
+from swe17_jax.model.block import Block
 from swe17_jax.model.config import ModelConfig
 from swe17_jax.model.kv_cache import Cache
+from swe17_jax.model.layer import RESIDUAL, Context, declare, rms_norm
+from swe17_jax.model.moe import BIAS_TERMS
 from swe17_jax.model.products import published
 
 Params = dict[str, Any]  # nested; the paths are the wire format
@@ -24,6 +26,8 @@ _CHANNELS = {"embed", "heads", "kv_heads", "mlp", "rank", "latent"}
 
 
 class Output(NamedTuple):
+    """What one call of the transformer returns."""
+
     hidden: jax.Array  # [B, T, D]
     cache: Cache | None
     routing: jax.Array  # int16 [B, T, *routing_shape]: the experts that it would choose, replayed or not
@@ -31,9 +35,11 @@ class Output(NamedTuple):
 
 
 class Transformer(nn.Module):
-    """Computes in the dtype of the parameters that it is given or, with `dtype`, at their published rounding.
+    """The decoder, from token ids to the hidden states after the final norm.
 
-    That rounds masters a layer at a time, so a trainer holds no second copy of them.
+    It computes in the dtype of its parameters. With `dtype`, it takes float32 masters instead, and computes
+    with their bfloat16 rounding, held in that dtype. It rounds a layer at a time, so that a trainer holds no
+    second copy of the weights.
     """
 
     config: ModelConfig
@@ -44,11 +50,12 @@ class Transformer(nn.Module):
 
     @nn.nowrap
     def run(self, params: Params, *args: Any, **options: Any) -> Output:
+        """Calls the model with these parameters. The other arguments are those of `__call__`."""
         return cast(Output, self.apply({"params": params}, *args, **options))
 
     @nn.nowrap
     def output_head(self, params: Params) -> jax.Array:
-        """[V, D], as it is computed with."""
+        """Returns the matrix [V, D] from hidden states to logits, rounded as the other weights are."""
         return _head(params) if self.dtype is None else published(_head(params), self.dtype)
 
     @nn.compact
@@ -62,12 +69,14 @@ class Transformer(nn.Module):
         cache: Cache | None = None,
         slots_B: jax.Array | None = None,
     ) -> Output:
-        """Without a cache, `ends_BT` says what each token sees; by default, all before it in its row.
+        """Runs every layer on a batch of tokens.
 
-        With one, row b continues slot b, or `slots_B[b]`; several rows may make up one slot's tokens. A
-        position below 0 or past the cache marks padding. `routing` replays experts, where it is not -1.
+        Without a cache, token s is seen by the tokens s <= t < ends[s] of its row; by default, by all after
+        it. With a cache, row b continues slot b, or `slots_B[b]`, and several rows may belong to one slot.
+        A position below 0 or past the cache marks padding. `routing` replays experts, where it is not -1.
         """
-        c, real_BT, reach = self.config, positions_BT >= 0, None
+        c = self.config
+        real_BT, reach = positions_BT >= 0, None
         if cache is not None:
             real_BT &= positions_BT < cache.length
             reach = jnp.where(real_BT, positions_BT, 0).max() + 1
@@ -78,7 +87,7 @@ class Transformer(nn.Module):
         table_VD = declare(self, "embedding", init, vocab=c.vocab_size, embed=c.hidden_size)
         if not c.tied:
             declare(self, "head", init, vocab=c.vocab_size, embed=c.hidden_size)
-        if cache is None:  # as FSDP does for a layer; decoding looks up too few tokens to be worth it
+        if cache is None:  # gather the table's channels; decoding looks up too few tokens for that to pay
             table_VD = constrain(table_VD, ("vocab", None))
         saved = None if self.remat else jax.checkpoint_policies.dots_with_no_batch_dims_saveable
         scanned = nn.scan(
@@ -96,11 +105,13 @@ class Transformer(nn.Module):
             replayed = None
             if stack.sparse and routing is not None:
                 replayed = jnp.moveaxis(routing, 2, 0)[len(chosen_LBTK) :][: stack.length]
-            carry, (chosen, peak) = scanned(
-                c, stack.sparse, self.kernel, self.peaks, self.dtype, name=stack.name
-            )(carry, (stack.first + jnp.arange(stack.length), replayed), context)
-            chosen_LBTK = jnp.concatenate([chosen_LBTK, chosen]) if chosen is not None else chosen_LBTK
-            peaks |= {stack.name: peak} if self.peaks else {}
+            layers = scanned(c, stack.sparse, self.kernel, self.peaks, self.dtype, name=stack.name)
+            numbers_L = stack.first + jnp.arange(stack.length)
+            carry, (chosen, peak) = layers(carry, (numbers_L, replayed), context)
+            if chosen is not None:
+                chosen_LBTK = jnp.concatenate([chosen_LBTK, chosen])
+            if self.peaks:
+                peaks[stack.name] = peak
         scale_D = declare(self, "final_norm", nn.initializers.ones, embed=c.hidden_size)
         hidden_BTD = constrain(rms_norm(carry[0], scale_D, c.norm_eps), ("batch", None, None))
         return Output(hidden_BTD, carry[1], jnp.moveaxis(chosen_LBTK, 0, 2), peaks)
@@ -112,6 +123,7 @@ def _head(params: Params) -> jax.Array:
 
 
 def to_logits(params: Params, hidden: jax.Array) -> jax.Array:
+    """Applies the output head to hidden states [..., D], and returns float32 logits [..., V]."""
     head_VD = _head(params)
     return jnp.einsum(
         "...d,vd->...v", hidden, head_VD, precision="highest", preferred_element_type=jnp.float32
@@ -124,6 +136,7 @@ def _boxed_params(config: ModelConfig, seed: int) -> Params:
 
 
 def random_params(config: ModelConfig, seed: int) -> Params:
+    """Returns freshly initialised float32 parameters."""
     return _each_box(lambda box: box.value, jax.jit(lambda: _boxed_params(config, seed))())
 
 
@@ -142,29 +155,33 @@ def _describe(config: ModelConfig, read: Any) -> Params:
 
 
 def param_shapes(config: ModelConfig) -> Params:
+    """Returns a tree like the parameters, with each one's shape and dtype."""
     return _describe(config, lambda box: box.value)
 
 
 def param_shardings(config: ModelConfig, mesh: Mesh) -> Params:
+    """Returns a tree like the parameters, with each one's layout on the mesh."""
     return _describe(config, lambda box: sharding(mesh, box.names, box.value.shape))
 
 
 def muon_matrices(config: ModelConfig) -> Params:
+    """Returns a tree like the parameters that is True for the hidden matrices, which Muon updates."""
     return _describe(config, lambda box: _CHANNELS.issuperset(box.names[-2:]) and len(box.names) > 1)
 
 
 def frozen_params(config: ModelConfig) -> Params:
+    """Returns a tree like the parameters that is True for those never trained: the routers' biases."""
     return _describe(config, lambda box: "terms" in box.names)
 
 
 def count_parameters(config: ModelConfig) -> int:
-    """As its checkpoint would: a router's bias counts once."""
+    """Counts the parameters as a Hugging Face checkpoint holds them, where a router's bias is one vector."""
     sizes = _describe(config, lambda box: box.value.size // (BIAS_TERMS if "terms" in box.names else 1))
     return sum(jax.tree.leaves(sizes))
 
 
 def compute_dtype(name: str) -> jnp.dtype:
-    """ "auto" is bfloat16, except on a CPU, where that is no faster than float32."""
+    """Resolves a dtype's name. "auto" is bfloat16, except on a CPU, where float32 is as fast."""
     if name == "auto":
         name = "float32" if jax.default_backend() == "cpu" else "bfloat16"
     return jnp.dtype(name)

@@ -15,6 +15,8 @@ _ELEMENTS_AT_ONCE = 1 << 19
 
 
 class MuonState(NamedTuple):
+    """Muon's optimizer state, which is one momentum for each matrix."""
+
     momentum: optax.Updates  # M ← βM + G
 
 

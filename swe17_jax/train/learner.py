@@ -15,7 +15,7 @@ from jax.typing import DTypeLike
 
 from swe17_jax.config import OptimizerConfig
 from swe17_jax.distributed.sharding import local_spans, sharding, ways
-from swe17_jax.model.attention import PLAIN, SPLASH
+from swe17_jax.kernels.attention import PLAIN, SPLASH
 from swe17_jax.model.config import ModelConfig
 from swe17_jax.model.hf.checkpoint import put
 from swe17_jax.model.transformer import (

@@ -13,7 +13,7 @@ from swe17_jax.config import OptimizerConfig
 from swe17_jax.distributed.config import DeviceConfig
 from swe17_jax.distributed.sharding import make_mesh
 from swe17_jax.errors import Error, InputError
-from swe17_jax.model.attention import SPLASH
+from swe17_jax.kernels.attention import SPLASH
 from swe17_jax.model.config import read_config
 from swe17_jax.options import override
 from swe17_jax.recipe.objective import Objective

@@ -6,6 +6,7 @@ import numpy as np
 import pytest
 
 from swe17_jax.distributed.sharding import make_mesh
+from swe17_jax.kernels import grouped_matmul
 from swe17_jax.model import moe
 
 ROWS, LENGTH, COUNT = 4, 48, 8
@@ -53,13 +54,13 @@ def test_no_token_is_dropped(monkeypatch, chances, mesh, pooled):
 
 
 def test_the_work_follows_the_experts_that_are_used(monkeypatch):
-    expert, rows = moe._expert, []
+    expert, rows = grouped_matmul._expert, []
 
     def counted(x, *others):
         jax.debug.callback(lambda: rows.append(len(x)))
         return expert(x, *others)
 
-    monkeypatch.setattr(moe, "_expert", counted)
+    monkeypatch.setattr(grouped_matmul, "_expert", counted)
     jax.jit(moe.apply)(*inputs([0.25] * 4 + [0] * 252, 256)).block_until_ready()
     jax.effects_barrier()
     assert 2 * (ROWS * LENGTH - 9) <= sum(rows) <= 2 * ROWS * LENGTH + 4 * rows[0] < 3 * ROWS * LENGTH

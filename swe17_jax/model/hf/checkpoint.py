@@ -1,4 +1,4 @@
-"""Our parameters from a Hugging Face folder. It is all checked at once, and read a slice at a time."""
+"""Reads parameters from a Hugging Face folder: it checks them all first, and reads slices on demand."""
 
 import dataclasses
 import re
@@ -14,10 +14,10 @@ from jax.sharding import Sharding
 
 from swe17_jax.distributed.sharding import local_spans
 from swe17_jax.errors import require
-from swe17_jax.model.block import BIAS_TERMS
 from swe17_jax.model.config import ModelConfig
 from swe17_jax.model.hf.names import ROUTER_BIAS, Source, sources
 from swe17_jax.model.hf.shards import Shards
+from swe17_jax.model.moe import BIAS_TERMS
 from swe17_jax.model.transformer import Params, param_shapes
 from swe17_jax.parallel import in_threads
 
@@ -42,7 +42,7 @@ class Stored:
 
 
 def put(array: Any, place: Sharding) -> jax.Array:
-    """From an array or a `Stored`. This process reads only what its own devices hold, and that once."""
+    """Puts an array or a `Stored` on devices. This process reads only its own devices' parts, once each."""
     owners: dict[tuple[range, ...], list[jax.Device]] = {}
     for device, spans in local_spans(place, array.shape).items():
         owners.setdefault(spans, []).append(device)
@@ -54,6 +54,7 @@ def put(array: Any, place: Sharding) -> jax.Array:
 
 
 def _terms(bias: np.ndarray) -> np.ndarray:
+    """Splits a float32 bias into bfloat16 terms whose sum is exact."""
     terms: list[np.ndarray] = []
     for _ in range(BIAS_TERMS):
         terms.append(bias.astype(ml_dtypes.bfloat16).astype(np.float32))
@@ -80,7 +81,7 @@ def _stored(shards: Shards, source: Source, shape: tuple[int, ...]) -> Stored:
 
 
 def read_params(folder: Path, config: ModelConfig) -> Params:
-    """A tree of `Stored`."""
+    """Checks a checkpoint against its config, and returns its parameters as a tree of `Stored`."""
     shards, shapes, params = Shards(folder, config.quantization), flatten_dict(param_shapes(config)), {}
     for path, source in sources(config).items():
         shape = shapes[path].shape

@@ -1,4 +1,4 @@
-"""Our parameters to a Hugging Face folder that needs no code of its own."""
+"""Writes parameters as a Hugging Face folder that transformers loads without `trust_remote_code`."""
 
 import contextlib
 import json
@@ -26,13 +26,12 @@ _PARTIAL = ".partial"
 
 
 def check_destination(folder: Path) -> None:
-    """Refuses a place where writing a model would lose something. An export, even half of one, may go."""
+    """Refuses a folder that holds anything but an earlier export, whole or interrupted."""
     require(not folder.is_file(), f"{folder} is a file, not a folder")
     weights = list(folder.glob("model*.safetensors"))
-    ours = (
-        all(map(_is_exported, weights)) if weights else {path.name for path in folder.glob("*")} <= {_PARTIAL}
-    )
-    require(ours, f"{folder} is not empty; choose another --out")
+    empty = {path.name for path in folder.glob("*")} <= {_PARTIAL}
+    exported = weights and all(map(_is_exported, weights))
+    require(empty or exported, f"{folder} is not empty; choose another --out")
 
 
 def _is_exported(path: Path) -> bool:
@@ -51,9 +50,10 @@ def write_model(
     params: Params | Callable[[Needs], Params],
     version: int | None = None,
 ) -> None:
-    """`version` marks the folder as a copy of a run's published weights.
+    """Writes the weights, and the config and tokenizer in `files`, to a folder.
 
-    For a model that does not fit in memory, `params` is a function that gives at least what a file needs.
+    `version` marks the folder as a copy of that version of a run's published weights. For a model that does
+    not fit in memory, pass as `params` a function that returns at least the parts that one file needs.
     """
     metadata = {"format": "pt"} | ({} if version is None else {"swe17_version": str(version)})
     where, size = sources(config), 0
@@ -77,10 +77,8 @@ def write_model(
     documents = {"config.json": _settings(files, str(dtype))}
     if WEIGHTS not in pieces:
         documents[INDEX] = {"metadata": {"total_size": size}, "weight_map": places}
-    for name, data in {
-        **portable_files(files),
-        **{k: json.dumps(v, indent=2).encode() for k, v in documents.items()},
-    }.items():
+    encoded = {name: json.dumps(document, indent=2).encode() for name, document in documents.items()}
+    for name, data in {**portable_files(files), **encoded}.items():
         with _replacing(folder / name) as partial:
             partial.write_bytes(data)
     for path in (*folder.glob("model*.safetensors"), folder / INDEX):
@@ -93,7 +91,7 @@ def _everything(name: str, spans: tuple[range, ...]) -> bool:
 
 
 def _layer(config: ModelConfig, layer: int) -> Any:
-    """The one after the last stands for the parameters outside the layers."""
+    """Selects one layer's parameters. The number after the last layer selects those outside the layers."""
     firsts = {stack.name: stack.first for stack in config.stacks}
 
     def needs(name: str, spans: tuple[range, ...]) -> bool:
@@ -120,19 +118,20 @@ def _tensors(where: dict[tuple[str, ...], Source], params: Params, needs: Needs)
 
 
 def _settings(files: Mapping[str, bytes], dtype: str) -> dict[str, Any]:
-    """Of the language model alone, unquantized, under the name that transformers knows."""
+    """Returns config.json for the language model alone, unquantized, with a type that transformers knows."""
     settings = language_settings(read_settings(files, "config.json"))
     for name in ("quantization_config", "auto_map"):
         settings.pop(name, None)
     if "kv_lora_rank" in settings:
         settings |= {"model_type": "deepseek_v3", "architectures": ["DeepseekV3ForCausalLM"]}
         settings["num_nextn_predict_layers"] = 0
-    return settings | dict.fromkeys({"dtype", "torch_dtype"}.intersection(settings) or ["dtype"], dtype)
+    spellings = {"dtype", "torch_dtype"}.intersection(settings) or {"dtype"}
+    return settings | dict.fromkeys(spellings, dtype)
 
 
 @contextlib.contextmanager
 def _replacing(path: Path) -> Iterator[Path]:
-    """A server that watches the folder never reads half a file."""
+    """Yields a temporary path that then replaces `path`, so that a server never reads half a file."""
     path.parent.mkdir(parents=True, exist_ok=True)
     partial = path.with_name(_PARTIAL)
     partial.unlink(missing_ok=True)

@@ -40,7 +40,7 @@ _DOWNLOADS = 8  # at once
 
 
 def _find(name: str | os.PathLike[str], file: str) -> Path | None:
-    """One of a model's files, if it has it. The hub is asked by name, as some mirrors serve no listings."""
+    """Returns a model's file, or None if it has none. It asks by name, as some mirrors serve no listings."""
     folder = Path(name).expanduser()
     if str(name) and folder.is_dir():
         return folder / file if (folder / file).is_file() else None
@@ -59,7 +59,7 @@ def _find(name: str | os.PathLike[str], file: str) -> Path | None:
 
 
 def _is_absent(name: str, error: Exception) -> bool:
-    """A file that merely failed to arrive must not pass for one that the model lacks."""
+    """Tells a file that the model lacks from one that failed to download."""
     if not isinstance(error, huggingface_hub.errors.EntryNotFoundError):
         return False
     # The client takes a mirror's bare 404 for a failure to connect.
@@ -79,13 +79,13 @@ def _config_file(name: str | os.PathLike[str]) -> Path:
 
 
 def read_files(name: str | os.PathLike[str]) -> dict[str, bytes]:
-    """The small files, so that a model can be refused before its weights are downloaded."""
+    """Reads a model's config and tokenizer, so that it can be refused before its weights are downloaded."""
     _config_file(name)
     return {file: path.read_bytes() for file in MODEL_FILES if (path := _find(name, file))}
 
 
 def read_shape(name: str | os.PathLike[str]) -> ModelConfig:
-    """From a model's config.json alone, which may also be given as a file of any name."""
+    """Reads a model's shape from its config.json alone. `name` may also be that file, under any name."""
     path = Path(name).expanduser()
     path = path if path.is_file() else _config_file(name)
     require(path.stat().st_size <= _CONFIG_BYTES, f"{path} is too large to be a model's config.json")
@@ -93,11 +93,12 @@ def read_shape(name: str | os.PathLike[str]) -> ModelConfig:
 
 
 def config_of(files: dict[str, bytes]) -> ModelConfig:
+    """Parses the config.json among a model's files."""
     return read_config(read_settings(files, "config.json"))
 
 
 def download(name: str | os.PathLike[str]) -> Path:
-    """The folder that holds the whole model."""
+    """Downloads a model unless it is local already, and returns its folder."""
     read_files(name)
     folder = _config_file(name).parent
     if not _find(name, WEIGHTS) and _find(name, INDEX):
@@ -106,13 +107,13 @@ def download(name: str | os.PathLike[str]) -> Path:
 
 
 def fetch_params(name: str | os.PathLike[str], config: ModelConfig) -> Params:
-    """The weights, checked but not yet read: a tree of `checkpoint.Stored`."""
+    """Downloads and checks the weights, and returns them unread, as a tree of `checkpoint.Stored`."""
     say(f"Loading the weights of {name}")
     return read_params(download(name), config)
 
 
 def digest(files: Mapping[str, bytes], weights: Mapping[str, Any]) -> str:
-    """Of a whole model."""
+    """Hashes a model's files and weights."""
     state = xxhash.xxh3_128()
     for _, data in sorted(files.items()):
         state.update(data)
@@ -131,11 +132,13 @@ def _logits(config: ModelConfig, params: Params, tokens_BT: jax.Array) -> jax.Ar
 
 @dataclasses.dataclass(frozen=True)
 class Model:
+    """A loaded model, for computing logits outside a run. `load_model` makes one."""
+
     config: ModelConfig
     params: Params = dataclasses.field(repr=False)
 
     def logits(self, tokens: ArrayLike) -> jax.Array:
-        """int [B, T] -> float32 [B, T, V]."""
+        """Returns float32 logits [B, T, V] for token ids [B, T]."""
         tokens_BT = jnp.asarray(tokens)
         require(tokens_BT.ndim == 2, f"tokens must be [batch, length], not {tokens_BT.shape}")
         require(

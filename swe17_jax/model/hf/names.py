@@ -30,48 +30,43 @@ _MODULES = {
 
 
 class Source(NamedTuple):
+    """Where one parameter is stored. A stacked parameter has a tensor for each layer, or each expert."""
+
     tensors: np.ndarray  # their names: [], [layers] or [layers, experts]
-    shape: tuple[int, ...]  # of each
-    rows: np.ndarray  # those of each that are this parameter's; a fused tensor has another's too
+    shape: tuple[int, ...]  # of each tensor
+    rows: np.ndarray  # the parameter's rows in each tensor, which are all of them unless the tensor is fused
 
 
 def _fused(config: ModelConfig) -> dict[str, tuple[str, np.ndarray]]:
-    """Latent attention's parameters that share a tensor: its module, and which rows are theirs."""
+    """For each parameter that shares a tensor with another, returns its module and a mask of its rows."""
     if not (m := config.latent):
         return {}
-    pairs = [
-        (
-            "q_b_proj" if m.query_rank else "q_proj",
-            config.heads,
-            {"q": config.head_size, "q_rope": m.rope_size},
-        ),
+    queries = "q_b_proj" if m.query_rank else "q_proj"
+    # A tensor's module, how often its pattern of rows repeats, and the rows of each parameter in the pattern.
+    tensors = [
+        (queries, config.heads, {"q": config.head_size, "q_rope": m.rope_size}),
         ("kv_a_proj_with_mqa", 1, {"kv_down": m.rank, "k_rope": m.rope_size}),
         ("kv_b_proj", config.heads, {"k": config.head_size, "v": m.value_size}),
     ]
-    return {
-        name: (
-            f"self_attn.{module}",
-            np.tile(np.repeat([part == name for part in parts], [*parts.values()]), heads),
-        )
-        for module, heads, parts in pairs
-        for name in parts
-    }
+    fused = {}
+    for module, repeats, parts in tensors:
+        owners = np.tile(np.repeat(list(parts), list(parts.values())), repeats)
+        for name in parts:
+            fused[name] = f"self_attn.{module}", owners == name
+    return fused
 
 
 def sources(config: ModelConfig) -> dict[tuple[str, ...], Source]:
-    """By the parameter's path."""
+    """Returns each parameter's `Source`, by the parameter's path."""
     stacks, fused, found = {stack.name: stack for stack in config.stacks}, _fused(config), {}
     for path, leaf in flatten_dict(param_shapes(config)).items():
         own = path[-1].removesuffix("_bias")
         module, mine = fused.get(own) or (_MODULES[own], None)
         name = f"{module}.{'weight' if own == path[-1] else 'bias'}"
         if stack := stacks.get(path[0]):
-            outer, first, name = (
-                leaf.shape[: 1 + ("{expert}" in name)],
-                stack.first,
-                f"model.layers.{{layer}}.{name}",
-            )
-            names = [name.format(layer=first + at[0], expert=at[-1]) for at in np.ndindex(outer)]
+            outer = leaf.shape[:2] if "{expert}" in name else leaf.shape[:1]
+            name = f"model.layers.{{layer}}.{name}"
+            names = [name.format(layer=stack.first + at[0], expert=at[-1]) for at in np.ndindex(outer)]
         else:
             outer, names = (), [name]
         shape = leaf.shape[len(outer) :]

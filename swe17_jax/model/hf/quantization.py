@@ -1,4 +1,4 @@
-"""The two ways in which large checkpoints are published small. Both are widened as they are read."""
+"""Block FP8 and packed INT4 checkpoints, which are converted to floats as they are read."""
 
 import dataclasses
 from collections.abc import Mapping
@@ -14,11 +14,14 @@ PER_WORD = 8  # INT4 values in an int32
 
 @dataclasses.dataclass(frozen=True)
 class Quantization:
+    """How a checkpoint's matrices are quantized."""
+
     kind: str
     block: tuple[int, int]  # the rows and columns that share a scale
 
 
 def read_quantization(given: Any) -> Quantization | None:
+    """Parses the quantization_config of a config.json, and refuses formats that are not supported."""
     if not given:
         return None
     require(isinstance(given, Mapping), f"quantization_config must be an object, not {given!r:.80}")
@@ -64,7 +67,7 @@ def _blocks(kind: str, block: Any) -> Quantization:
 
 
 def unpack_int4(packed: np.ndarray, rows: np.ndarray, columns: slice) -> np.ndarray:
-    """Each word holds eight values from its low bits up, each as itself plus 8."""
+    """Unpacks part of an INT4 matrix. An int32 holds eight values from its low bits up, each plus 8."""
     first = columns.start // PER_WORD
     pairs = np.ascontiguousarray(packed[rows, first : -(-columns.stop // PER_WORD)]).view(np.uint8)
     values = np.stack([pairs & 15, pairs >> 4], -1).reshape(len(rows), -1).view(np.int8) - 8
@@ -74,6 +77,6 @@ def unpack_int4(packed: np.ndarray, rows: np.ndarray, columns: slice) -> np.ndar
 def scaled(
     values: np.ndarray, scales: np.ndarray, block: tuple[int, int], rows: np.ndarray, columns: slice
 ) -> np.ndarray:
-    """Float32. `values` are those rows and columns of a matrix, and `scales` all of its scales."""
+    """Dequantizes to float32. `values` are those rows and columns of a matrix; `scales` covers it all."""
     own = scales[rows // block[0]].astype(np.float32)
     return values.astype(np.float32) * own[:, np.arange(columns.start, columns.stop) // block[1]]

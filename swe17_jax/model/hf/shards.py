@@ -21,10 +21,11 @@ INDEX = "model.safetensors.index.json"
 _FLOATS = {"BF16": ml_dtypes.bfloat16, "F16": np.float16, "F32": np.float32, "F64": np.float64}
 _FP8, _WORDS = {"F8_E4M3": ml_dtypes.float8_e4m3fn}, {"I32": np.int32}
 
-Reader = Callable[[np.ndarray, slice], np.ndarray]  # of some rows and, in a matrix, a span of columns
+Reader = Callable[[np.ndarray, slice], np.ndarray]  # reads some rows and, in a matrix, a span of columns
 
 
 def shard_names(folder: Path) -> list[str]:
+    """Returns the names of the safetensors files that hold a model's weights."""
     if (folder / WEIGHTS).is_file():
         return [WEIGHTS]
     require((folder / INDEX).is_file(), f"{folder} has no {WEIGHTS}; only safetensors are read")
@@ -36,11 +37,13 @@ def shard_names(folder: Path) -> list[str]:
 
 
 def _plain(name: str) -> str:
-    """As if the language model stood alone. Beside a vision tower, transformers calls its layers blocks."""
+    """Returns a tensor's name as it would be without a vision tower beside the language model."""
     return name.removeprefix("language_model.").replace("model.blocks.", "model.layers.")
 
 
 class Shards:
+    """A checkpoint's tensors by name, over all its files. `unread` holds the names not yet asked for."""
+
     def __init__(self, folder: Path, quantization: Quantization | None) -> None:
         self._folder, self._quantization = folder, quantization
         self._entries: dict[str, tuple[np.ndarray, dict]] = {}  # the data of its file, and its header
@@ -66,10 +69,9 @@ class Shards:
         self._entries |= {name: (body, entry) for name, entry in header.items()}
 
     def reader(self, name: str, shape: tuple[int, ...]) -> Reader:
-        """Checks the tensor and its scales now, and reads later."""
-        kind, block = (
-            (self._quantization.kind, self._quantization.block) if self._quantization else ("", (1, 1))
-        )
+        """Checks a tensor's shape, dtype and scales, and returns a function that reads part of it."""
+        kind = self._quantization.kind if self._quantization else ""
+        block = self._quantization.block if self._quantization else (1, 1)
         blocks = tuple(math.ceil(size / step) for size, step in zip(shape, block, strict=False))
         if kind == INT4 and len(shape) == 2 and f"{name}_packed" in self._entries:
             packed = self._tensor(f"{name}_packed", (shape[0], math.ceil(shape[1] / PER_WORD)), _WORDS)

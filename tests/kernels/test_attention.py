@@ -6,7 +6,7 @@ import numpy as np
 import pytest
 
 from swe17_jax.distributed.sharding import make_mesh
-from swe17_jax.model import attention
+from swe17_jax.kernels import attention
 
 LENGTH = 384
 
