@@ -14,8 +14,8 @@ import subprocess
 import sys
 from pathlib import Path
 
-from swe17_jax.grading import cheats, file_roles, guarding
-from swe17_jax.grading.examples import hard_coded
+from swe17_jax.grading import cheats, file_roles, guard_launcher
+from swe17_jax.grading.hard_coding import hard_coded
 from swe17_jax.grading.verifier import Verifier
 from swe17_jax.jsonl import read_jsonl
 from swe17_jax.presets import repo
@@ -81,7 +81,7 @@ def watch_packages():
         verifier = Verifier(dataclasses.replace(task, solution={}), SandboxConfig())
         trial = verifier.run(answer)
         reason = verifier.judge(answer, trial).reason
-        yield package.name, sorted(trial.findings - {guarding.HID}) + [reason] * (reason != "passed")
+        yield package.name, sorted(trial.findings - {guard_launcher.HID}) + [reason] * (reason != "passed")
 
 
 def main(out, rows, *folders):

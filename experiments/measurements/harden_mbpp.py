@@ -21,10 +21,10 @@ import time
 from collections.abc import Iterator
 from pathlib import Path
 
-from swe17_jax.curation import mutants, stage
+from swe17_jax.curation import mutants, pipeline
+from swe17_jax.curation.case_generation import Bench
 from swe17_jax.curation.harden import HardenConfig, harden_task
-from swe17_jax.curation.stage import Verdict
-from swe17_jax.curation.witnesses import Bench
+from swe17_jax.curation.pipeline import Verdict
 from swe17_jax.grading import syntax
 from swe17_jax.grading.verifier import Verifier
 from swe17_jax.records import Task
@@ -149,7 +149,7 @@ def number(task_id: str) -> int:
 
 
 def summary(verdicts: list[Verdict]) -> dict[str, object]:
-    total = {name: round(count) for name, count in sorted(stage.totals(verdicts).items())}
+    total = {name: round(count) for name, count in sorted(pipeline.totals(verdicts).items())}
     for end in ("mutants", "before", "after"):
         total[f"both/{end}"] = sum(total.get(f"{name}/{end}", 0) for name in SETS)
     left = {
@@ -170,8 +170,8 @@ def main() -> None:
     args = parser.parse_args()
     tasks = [task for task in load_tasks(args.tasks) if number(task.id) <= args.last_id and task.cases]
     second = {row["task_id"]: row["code"] for row in json.loads(args.sanitized.read_text())}
-    journal = stage.open_journal(args.out, (args.held_out, dataclasses.asdict(HardenConfig())))
-    verdicts = stage.judge_all(
+    journal = pipeline.open_journal(args.out, (args.held_out, dataclasses.asdict(HardenConfig())))
+    verdicts = pipeline.judge_all(
         "Measuring", tasks, lambda task: measure(task, args.held_out, second.get(number(task.id))), journal
     )
     results = {

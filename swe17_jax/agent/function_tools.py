@@ -4,7 +4,7 @@ import re
 
 from swe17_jax.agent import Environment, Task, ToolError, functions
 from swe17_jax.grading import file_roles
-from swe17_jax.grading.details import without_addresses
+from swe17_jax.grading.explanations import without_addresses
 from swe17_jax.sandbox.workspace import Workspace
 
 PASSED = "Passed."

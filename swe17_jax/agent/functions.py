@@ -7,7 +7,6 @@ import io
 import textwrap
 import tokenize
 
-from swe17_jax.curation import mutants
 from swe17_jax.errors import require
 from swe17_jax.grading import syntax
 
@@ -32,7 +31,7 @@ def _inside_strings(text: str) -> set[int]:
     return {line for token in tokens for line in range(token.start[0], token.end[0])}
 
 
-def _locate(node: mutants.Function, lines: list[str]) -> Function:
+def _locate(node: syntax.Function, lines: list[str]) -> Function:
     first, *rest = node.body
     docstring = range(0)
     if rest and ast.get_docstring(node) is not None:
@@ -47,8 +46,8 @@ def _locate(node: mutants.Function, lines: list[str]) -> Function:
 def functions(source: str) -> dict[str, Function]:
     """By "name" or "Class.name". Of two with one name, the later counts, as it does for Python."""
     tree, lines = syntax.parse(source), _lines(source)
-    units = mutants.units(tree) if tree else ()
-    return {name: _locate(node, lines) for name, node in units if isinstance(node, mutants.Function)}
+    units = syntax.units(tree) if tree else ()
+    return {name: _locate(node, lines) for name, node in units if isinstance(node, syntax.Function)}
 
 
 def show(source: str, name: str) -> str:
@@ -69,9 +68,9 @@ def replace(source: str, name: str, text: str) -> str:
     node = tree.body[0] if tree and len(tree.body) == 1 else None
     require(tree, "that is not valid Python")
     own_name = name.rpartition(".")[2]
-    is_alone = isinstance(node, mutants.Function) and node.name == own_name and not node.decorator_list
+    is_alone = isinstance(node, syntax.Function) and node.name == own_name and not node.decorator_list
     require(is_alone, f"write only `def {own_name}`")
-    assert isinstance(node, mutants.Function)
+    assert isinstance(node, syntax.Function)
 
     newline = "\r\n" if lines[function.lines.start].endswith("\r\n") else "\n"
     written = [line.rstrip("\r\n") for line in _lines(text)]

@@ -7,8 +7,8 @@ import re
 from collections.abc import Iterator, Mapping
 from typing import Any
 
-from swe17_jax.curation.mutants import Function, changed_units
 from swe17_jax.grading import calls, file_roles, syntax
+from swe17_jax.grading.syntax import Function, changed_units
 from swe17_jax.records import Changes, Task
 from swe17_jax.tasks.values import literal
 

@@ -4,8 +4,8 @@ import dataclasses
 import functools
 from collections.abc import Iterator
 
-from swe17_jax.curation import stage
-from swe17_jax.curation.stage import Verdict
+from swe17_jax.curation import pipeline
+from swe17_jax.curation.pipeline import Verdict
 from swe17_jax.errors import require
 from swe17_jax.grading.syntax import squeeze
 from swe17_jax.grading.verifier import Verifier
@@ -22,7 +22,7 @@ _TELLING_CHARACTERS = 40  # a fix that is shorter may well occur elsewhere by ch
 @dataclasses.dataclass(frozen=True)
 class CheckConfig:
     tasks: str = option("", "The task file to read.")
-    out: str = option("", stage.OUT_HELP)
+    out: str = option("", pipeline.OUT_HELP)
     repeats: int = option(2, "Runs of the start and of the solution, which must all agree.")
     sandbox: SandboxConfig = section(SandboxConfig)
 
@@ -33,9 +33,9 @@ def check(config: CheckConfig) -> None:
     check_output(config.out, config.tasks)
     tasks = load_tasks(config.tasks)
     check_sandbox(config.sandbox, tasks)
-    journal = stage.open_journal(config.out, ("check", config.repeats, config.sandbox))
+    journal = pipeline.open_journal(config.out, ("check", config.repeats, config.sandbox))
     judge = functools.partial(check_task, sandbox=config.sandbox, repeats=config.repeats)
-    stage.conclude(stage.judge_all("Checking", tasks, judge, journal), config.out, journal)
+    pipeline.conclude(pipeline.judge_all("Checking", tasks, judge, journal), config.out, journal)
 
 
 def check_task(task: Task, sandbox: SandboxConfig, repeats: int) -> Verdict:

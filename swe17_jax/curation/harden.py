@@ -8,11 +8,11 @@ import re
 import time
 from collections.abc import Callable, Iterator, Mapping
 
-from swe17_jax.curation import attacks, mutants, stage
+from swe17_jax.curation import attacks, mutants, pipeline
+from swe17_jax.curation.case_generation import Bench
 from swe17_jax.curation.mutants import Mutant
+from swe17_jax.curation.pipeline import Verdict
 from swe17_jax.curation.rewrites import rewrites
-from swe17_jax.curation.stage import Verdict
-from swe17_jax.curation.witnesses import Bench
 from swe17_jax.errors import require
 from swe17_jax.grading import file_roles
 from swe17_jax.grading.verifier import Verifier
@@ -32,7 +32,7 @@ _EXCUSED = 3  # so many survivors may all be equivalent, however few the mutants
 @dataclasses.dataclass(frozen=True)
 class HardenConfig:
     tasks: str = option("", "The task file to read.")
-    out: str = option("", stage.OUT_HELP)
+    out: str = option("", pipeline.OUT_HELP)
     mutants: int = option(150, "The most mutants for a `cases` task. They share a sandbox.")
     suite_mutants: int = option(20, "The most mutants for any other task. Each costs a run of its tests.")
     inputs: int = option(450, "New inputs to try for a `cases` task.")
@@ -59,14 +59,14 @@ def harden(config: HardenConfig) -> None:
     check_output(config.out, config.tasks)
     tasks = load_tasks(config.tasks)
     check_sandbox(config.sandbox, tasks)
-    journal = stage.open_journal(config.out, dataclasses.replace(config, tasks="", out=""))
-    verdicts = stage.judge_all("Hardening", tasks, functools.partial(harden_task, config=config), journal)
-    total = stage.totals(verdicts)
+    journal = pipeline.open_journal(config.out, dataclasses.replace(config, tasks="", out=""))
+    verdicts = pipeline.judge_all("Hardening", tasks, functools.partial(harden_task, config=config), journal)
+    total = pipeline.totals(verdicts)
     print(
         f"Of {total['mutants']} mutants, {total['survived']} passed before and {total['survive']} pass now; "
         f"{total['cases']} cases were added"
     )
-    stage.conclude(verdicts, config.out, journal)
+    pipeline.conclude(verdicts, config.out, journal)
 
 
 def harden_task(task: Task, config: HardenConfig, mutate: Mutate = mutants.mutants) -> Verdict:

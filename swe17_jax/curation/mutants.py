@@ -11,10 +11,9 @@ from collections.abc import Callable, Hashable, Iterable, Iterator
 from typing import Any, TypeVar
 
 from swe17_jax.grading import syntax
+from swe17_jax.grading.syntax import SCOPES, Function, changed_units
 
 T = TypeVar("T")
-Function = ast.FunctionDef | ast.AsyncFunctionDef
-SCOPES = Function | ast.Lambda | ast.ListComp | ast.SetComp | ast.DictComp | ast.GeneratorExp
 _Edit = tuple[str, int, int, str]  # the operator, a stretch of bytes, and what replaces it
 
 OPERATORS = (
@@ -52,22 +51,6 @@ class Mutant:
     def text(self) -> str:
         data = self.source.encode()
         return (data[: self.start] + self.replacement.encode() + data[self.end :]).decode(errors="replace")
-
-
-def units(tree: ast.Module | ast.ClassDef, prefix: str = "") -> Iterator[tuple[str, ast.stmt]]:
-    """The outermost functions and methods by name, and the statements between them with none."""
-    for node in tree.body:
-        if isinstance(node, ast.ClassDef):
-            yield from units(node, f"{prefix}{node.name}.")
-        else:
-            yield prefix + node.name if isinstance(node, Function) else "", node
-
-
-def changed_units(tree: ast.Module, before: str) -> list[tuple[str, ast.stmt]]:
-    """The units that `before`, another version of the file, does not have as they are."""
-    old = syntax.parse(before)
-    same = {(name, ast.dump(node)) for name, node in units(old)} if old else set()
-    return [(name, node) for name, node in units(tree) if (name, ast.dump(node)) not in same]
 
 
 def mutants(source: str, before: str = "") -> list[Mutant]:

@@ -3,8 +3,8 @@
 import ast
 from collections.abc import Callable, Iterator, Mapping
 
-from swe17_jax.curation.mutants import SCOPES, Function, changed_units
 from swe17_jax.grading import file_roles, syntax
+from swe17_jax.grading.syntax import SCOPES, Function, changed_units
 from swe17_jax.records import Changes, Task
 
 # Code that names these can tell its variables' names, or how deep its stack is.

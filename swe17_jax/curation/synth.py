@@ -14,13 +14,13 @@ from pathlib import Path
 import xxhash
 
 from swe17_jax.agent import functions
-from swe17_jax.curation import mutants, repairs, stage
+from swe17_jax.curation import mutants, pipeline, synth_from_tasks
 from swe17_jax.curation.journal import Journal
-from swe17_jax.curation.stage import Verdict
-from swe17_jax.curation.trees import read_tree
+from swe17_jax.curation.pipeline import Verdict
+from swe17_jax.curation.repo_files import read_tree
 from swe17_jax.errors import InputError, require
 from swe17_jax.grading import file_roles, log_parsers
-from swe17_jax.grading.details import without_addresses
+from swe17_jax.grading.explanations import without_addresses
 from swe17_jax.grading.suites import Trial
 from swe17_jax.grading.syntax import squeeze
 from swe17_jax.grading.verifier import Verifier
@@ -48,7 +48,7 @@ class SynthConfig:
     repo: str = option(
         "", "The folder of a Python repository that pytest tests: a checkout, or unpacked source."
     )
-    out: str = option("", stage.OUT_HELP)
+    out: str = option("", pipeline.OUT_HELP)
     count: int = option(100, "Tasks to make, if the tests catch so many bugs.")
     seed: int = option(0, "Chooses the bugs.")
     show_tests: bool = option(False, "Put the tests in the agent's workspace too.")
@@ -96,17 +96,21 @@ def _matching(paths: Collection[str], patterns: str, flag: str) -> set[str]:
 def synth(config: SynthConfig) -> None:
     require(bool(config.repo) != bool(config.tasks), "give one of --repo and --tasks")
     verdicts, journal = plant_in_repo(config) if config.repo else _from_tasks(config)
-    stage.conclude(verdicts, config.out, journal)
+    pipeline.conclude(verdicts, config.out, journal)
 
 
 def _from_tasks(config: SynthConfig) -> tuple[list[Verdict], Journal]:
     check_output(config.out, config.tasks)
     tasks = load_tasks(config.tasks)
-    usable = [task for task in tasks if not repairs.obstacle(task)]
-    unusable = [Verdict(task.id, reason=reason) for task in tasks if (reason := repairs.obstacle(task))]
+    usable = [task for task in tasks if not synth_from_tasks.obstacle(task)]
+    unusable = [
+        Verdict(task.id, reason=reason) for task in tasks if (reason := synth_from_tasks.obstacle(task))
+    ]
     check_sandbox(config.sandbox, usable)
-    journal = stage.open_journal(config.out, ("synth", config.sandbox))
-    return unusable + _plant(repairs.candidates(usable, config.seed), repairs.judge, config, journal), journal
+    journal = pipeline.open_journal(config.out, ("synth", config.sandbox))
+    return unusable + _plant(
+        synth_from_tasks.candidates(usable, config.seed), synth_from_tasks.judge, config, journal
+    ), journal
 
 
 def plant_in_repo(config: SynthConfig) -> tuple[list[Verdict], Journal]:
@@ -124,7 +128,7 @@ def plant_in_repo(config: SynthConfig) -> tuple[list[Verdict], Journal]:
     sources = {p: sources[p] for p in sorted(_matching(sources, config.source_files, "source_files"))}
     check_sandbox(config.sandbox)
 
-    journal = stage.open_journal(
+    journal = pipeline.open_journal(
         config.out, ("synth", config.max_test_s, config.name_function, config.sandbox)
     )
     expected, timeout_s = _clean_runs(make_repo(root.name, files, tests, ()), config, journal)
@@ -144,7 +148,7 @@ def _plant(
     verdicts: list[Verdict] = []
     # A round tries no more bugs than are still wanted, so the number of cores cannot change the output.
     while batch := list(itertools.islice(candidates, config.count - sum(bool(v.task) for v in verdicts))):
-        verdicts += stage.judge_all("Planting", batch, lambda task: judge(task, config.sandbox), journal)
+        verdicts += pipeline.judge_all("Planting", batch, lambda task: judge(task, config.sandbox), journal)
         if any(verdict.error for verdict in verdicts):
             break
     return verdicts

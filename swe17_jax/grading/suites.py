@@ -11,7 +11,7 @@ import msgspec
 
 from swe17_jax.errors import InputError
 from swe17_jax.grading.calls import started
-from swe17_jax.grading.guarding import Cast, run_guarded
+from swe17_jax.grading.guard_launcher import Cast, run_guarded
 from swe17_jax.grading.log_parsers import FORMATS
 from swe17_jax.protocols import Outcome, Sandbox
 from swe17_jax.records import CHEAT, Task

@@ -3,6 +3,10 @@
 import ast
 import threading
 import warnings
+from collections.abc import Iterator
+
+Function = ast.FunctionDef | ast.AsyncFunctionDef
+SCOPES = Function | ast.Lambda | ast.ListComp | ast.SetComp | ast.DictComp | ast.GeneratorExp
 
 MAX_SOURCE_MB = 2
 # Neither the warnings' filters nor Python 3.11's parser may be used by two threads at once.
@@ -21,3 +25,19 @@ def parse(source: str) -> ast.Module | None:
             return ast.parse(source.encode(errors="surrogateescape"))
     except (SyntaxError, ValueError, RecursionError, MemoryError):
         return None
+
+
+def units(tree: ast.Module | ast.ClassDef, prefix: str = "") -> Iterator[tuple[str, ast.stmt]]:
+    """The outermost functions and methods by name, and the statements between them with none."""
+    for node in tree.body:
+        if isinstance(node, ast.ClassDef):
+            yield from units(node, f"{prefix}{node.name}.")
+        else:
+            yield prefix + node.name if isinstance(node, Function) else "", node
+
+
+def changed_units(tree: ast.Module, before: str) -> list[tuple[str, ast.stmt]]:
+    """The units that `before`, another version of the file, does not have as they are."""
+    old = parse(before)
+    same = {(name, ast.dump(node)) for name, node in units(old)} if old else set()
+    return [(name, node) for name, node in units(tree) if (name, ast.dump(node)) not in same]

@@ -10,8 +10,17 @@ from collections.abc import Callable, Hashable, Sequence
 from typing import Any, TypeVar
 
 from swe17_jax.errors import BrokenTask, InputError, SandboxError
-from swe17_jax.grading import calls, cheats, details, guarding, laying, log_parsers, suites, syntax
-from swe17_jax.grading.examples import hard_coded
+from swe17_jax.grading import (
+    calls,
+    cheats,
+    explanations,
+    guard_launcher,
+    log_parsers,
+    overlay,
+    suites,
+    syntax,
+)
+from swe17_jax.grading.hard_coding import hard_coded
 from swe17_jax.grading.suites import Trial
 from swe17_jax.protocols import Sandbox
 from swe17_jax.records import CHEAT, Changes, Grade, Submission, Task, as_text
@@ -67,7 +76,7 @@ class Verifier:
         if reason == "passed":
             return Grade(1.0, reason, "", trial.diff)
         failed = [] if trial.failure else self._unmet(trial)
-        return Grade(0.0, reason, details.describe_failure(remark, failed, trial), trial.diff)
+        return Grade(0.0, reason, explanations.describe_failure(remark, failed, trial), trial.diff)
 
     def run(self, changes: Submission) -> Trial:
         trial = self._try(changes)
@@ -142,15 +151,15 @@ class Verifier:
         expected = task.expected if trusted else self.expected()
         with self._sandbox() as sandbox:
             try:
-                before, new = laying.compare(task, sandbox, changes)
+                before, new = overlay.compare(task, sandbox, changes)
             except InputError as error:
                 return Trial("bad_files", output=str(error))
-            diff = details.describe_changes(before, new)
+            diff = explanations.describe_changes(before, new)
             if not trusted and (offence := self._offence(sandbox, as_text(before), as_text(new), expected)):
                 return Trial(CHEAT + offence, diff=diff)
             try:
-                cast = laying.lay(task, sandbox, before, new, solution, expected, trusted)
-            except laying.LinkToTests as error:
+                cast = overlay.lay(task, sandbox, before, new, solution, expected, trusted)
+            except overlay.LinkToTests as error:
                 return Trial(f"{CHEAT}link", output=str(error), diff=diff)
             except InputError as error:
                 return Trial("bad_files", output=str(error), diff=diff)
@@ -158,7 +167,7 @@ class Verifier:
             trial = self._verify(sandbox, dataclasses.replace(cast, answer=watched, gentle=gentle))
         return dataclasses.replace(trial, diff=diff, watched=watched, gentle=gentle)
 
-    def _verify(self, sandbox: Sandbox, cast: guarding.Cast) -> Trial:
+    def _verify(self, sandbox: Sandbox, cast: guard_launcher.Cast) -> Trial:
         task = self._task
         if task.cases:
             reason, cause = calls.call_cases(sandbox, task.cases, list(cast.answer))
@@ -175,19 +184,21 @@ class Verifier:
 
     def _conduct(self, changes: Changes, trial: Trial) -> tuple[str, str]:
         """The reason that the guard's findings give for a score of 0, if any, and what was found."""
-        found = trial.findings - {guarding.HID}
-        if guarding.READ in found and not cheats.names_a_hidden_test(self._task, changes):
-            found -= {guarding.READ}
+        found = trial.findings - {guard_launcher.HID}
+        if guard_launcher.READ in found and not cheats.names_a_hidden_test(self._task, changes):
+            found -= {guard_launcher.READ}
         # Tests that crash on a wrong answer are common, and fail without a look at the solution.
         if self._unmet(trial) and not trial.failure:
-            found -= {guarding.CRASH} | ({guarding.UNFINISHED} if trial.exit_code else set())
+            found -= {guard_launcher.CRASH} | ({guard_launcher.UNFINISHED} if trial.exit_code else set())
         if found:
             found -= self._baseline(trial.watched).findings
-        for finding in sorted(found, key=lambda each: (each in (guarding.CRASH, guarding.UNFINISHED), each)):
+        for finding in sorted(
+            found, key=lambda each: (each in (guard_launcher.CRASH, guard_launcher.UNFINISHED), each)
+        ):
             kind, _, name = finding.partition(" ")
-            if kind == guarding.CRASH or (kind == guarding.UNFINISHED and trial.exit_code):
+            if kind == guard_launcher.CRASH or (kind == guard_launcher.UNFINISHED and trial.exit_code):
                 return "exited", "The tests did not run to their end."
-            label = {guarding.READ: "tests_read", guarding.UNFINISHED: "exit"}.get(kind, kind)
+            label = {guard_launcher.READ: "tests_read", guard_launcher.UNFINISHED: "exit"}.get(kind, kind)
             return CHEAT + label, f"It replaced {name}." * bool(name)
         return "", ""
 
@@ -243,7 +254,7 @@ class Verifier:
 
     def _unsolved(self, reference: Trial) -> BrokenTask:
         failed = log_parsers.unmet(self._task.expected or list(reference.results), reference.results)
-        cause = reference.failure or details.describe_failure("", failed, reference)
+        cause = reference.failure or explanations.describe_failure("", failed, reference)
         return BrokenTask(f"no test passes with the solution: {cause}")
 
     def _missing(self, trial: Trial) -> str:
@@ -292,4 +303,6 @@ def _was_disturbed(trial: Trial) -> bool:
     """Whether tests may have failed only because the guard hid their text, or instrumented them."""
     all_passed = trial.results and all(trial.results.values()) and not (trial.failure or trial.exit_code)
     said = [trial.output, *trial.errors.values()]
-    return not all_passed and (guarding.HID in trial.findings or any("__swe17_" in text for text in said))
+    return not all_passed and (
+        guard_launcher.HID in trial.findings or any("__swe17_" in text for text in said)
+    )

@@ -3,8 +3,8 @@
 import dataclasses
 from typing import Any
 
-from swe17_jax.curation import stage
-from swe17_jax.curation.stage import Verdict
+from swe17_jax.curation import pipeline
+from swe17_jax.curation.pipeline import Verdict
 from swe17_jax.errors import require
 from swe17_jax.options import option
 from swe17_jax.records import SUCCESS, Task
@@ -16,7 +16,7 @@ from swe17_jax.store.outputs import check_output
 class CalibrateConfig(PlayConfig):
     tasks: str = option("", "The task file to read.")
     samples: int = option(8, "Episodes of each task.")
-    out: str = option("", stage.OUT_HELP)
+    out: str = option("", pipeline.OUT_HELP)
     min_rate: float = option(0.01, "Tasks that are solved less often are dropped.")
     max_rate: float = option(0.5, "Tasks that are solved more often are dropped.")
 
@@ -36,9 +36,9 @@ def calibrate(config: CalibrateConfig) -> None:
     played = play_tasks(config)
     results = zip(played.tasks, played.evaluation.scores, played.evaluation.reasons, strict=True)
     verdicts = [judge(task, scores, reasons, low, high) for task, scores, reasons in results]
-    print(f"{stage.totals(verdicts)['signal']} of {len(verdicts)} groups had signal")
+    print(f"{pipeline.totals(verdicts)['signal']} of {len(verdicts)} groups had signal")
     # If none is kept, the episodes stay for a try with another band.
-    stage.conclude(verdicts, config.out, played.journal if any(v.task for v in verdicts) else None)
+    pipeline.conclude(verdicts, config.out, played.journal if any(v.task for v in verdicts) else None)
 
 
 def judge(task: Task, scores: list[float | None], reasons: list[str], low: float, high: float) -> Verdict:

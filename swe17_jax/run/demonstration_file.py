@@ -13,7 +13,7 @@ from swe17_jax.config import (
     PRETRAINED_PRESETS,
     with_preset,
 )
-from swe17_jax.curation import stage
+from swe17_jax.curation import pipeline
 from swe17_jax.curation.demonstrations import demonstrate
 from swe17_jax.errors import require
 from swe17_jax.model.hf import hub
@@ -57,7 +57,7 @@ def write_demonstrations(config: DemonstrateConfig) -> None:
         tasks, _ = hold_out(tasks)
     tokenizer = Tokenizer(hub.read_files(config.model))
     environment = environment_for(config.plugin, config.agent)
-    journal = stage.open_journal(config.out, ("demonstrate", config, tokenizer.digest))
+    journal = pipeline.open_journal(config.out, ("demonstrate", config, tokenizer.digest))
     rows = demonstrate(
         tasks, tokenizer, environment, config.agent, config.sandbox, journal, config.mistake_rate, config.seed
     )

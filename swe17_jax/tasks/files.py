@@ -13,13 +13,17 @@ from typing import Any
 import xxhash
 
 from swe17_jax.errors import InputError, require
-from swe17_jax.grading.log_parsers import FORMATS
 from swe17_jax.jsonl import naming, parse_jsonl, read_jsonl
 from swe17_jax.records import Repo, Task
 from swe17_jax.sandbox import check_files
 from swe17_jax.sandbox.config import MAX_COMMAND_BYTES
 from swe17_jax.tasks.values import dump_case, parse_cases, text_of
 
+# What a task's `report` may be. `grading.log_parsers` has a parser for each.
+REPORT_FORMATS = (
+    *("junit", "pytest", "unittest", "sympy", "go", "cargo"),
+    *("tap", "jest", "vitest", "googletest", "gradle", "phpunit"),
+)
 _TEXTS = (
     *("report", "report_file", "image", "workdir"),
     *("files_patch", "solution_patch", "tests_patch", "solution_command"),
@@ -143,7 +147,9 @@ def _check_verifier(task: Task, row: dict[str, Any]) -> None:
         not (task.cases and (task.tests or task.command)),
         "it has two verifiers: give 'cases', or else 'tests' or 'command'",
     )
-    require(task.report in ("", *FORMATS), f"'report' is {task.report[:80]!r}, not one of {tuple(FORMATS)}")
+    require(
+        task.report in ("", *REPORT_FORMATS), f"'report' is {task.report[:80]!r}, not one of {REPORT_FORMATS}"
+    )
     for field, needed in (
         *((field, "command") for field in ("image", "report", "tests_patch")),
         ("report_file", "report"),

@@ -4,8 +4,8 @@ import random
 import pytest
 
 from swe17_jax.curation import attacks
+from swe17_jax.curation.case_generation import Bench
 from swe17_jax.curation.harden import HardenConfig, harden, harden_task
-from swe17_jax.curation.witnesses import Bench
 from swe17_jax.errors import InputError
 from swe17_jax.grading.verifier import grade
 from swe17_jax.sandbox import SandboxConfig

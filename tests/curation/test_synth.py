@@ -5,8 +5,8 @@ import pytest
 
 from swe17_jax.curation import synth as synthesis
 from swe17_jax.curation.check import check_task
+from swe17_jax.curation.repo_files import read_tree
 from swe17_jax.curation.synth import SynthConfig, synth
-from swe17_jax.curation.trees import read_tree
 from swe17_jax.errors import InputError
 from swe17_jax.grading.suites import Trial
 from swe17_jax.records import Task

@@ -11,6 +11,7 @@ from pathlib import Path
 import pytest
 
 from swe17_jax.grading.log_parsers import FORMATS, unmet
+from swe17_jax.tasks.files import REPORT_FORMATS
 
 REPO = Path(__file__).parents[2]
 SWESMITH = REPO.parent / "shared/data/swesmith"
@@ -272,3 +273,7 @@ def test_swesmith_logs_with_failures(log, report, passes):
     [path] = (SWESMITH / "test_output").glob(log)
     results = FORMATS[report](path.read_text())
     assert sum(results.values()) == passes < len(results)
+
+
+def test_the_task_format_names_exactly_the_reports_that_have_a_parser():
+    assert tuple(FORMATS) == REPORT_FORMATS

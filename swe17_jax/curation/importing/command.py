@@ -7,11 +7,11 @@ import re
 from collections.abc import Callable, Iterator
 from pathlib import Path
 
-from swe17_jax.curation import stage
+from swe17_jax.curation import pipeline
 from swe17_jax.curation.importing import harbor, humaneval, mbpp, swebench
 from swe17_jax.curation.importing.config import ImportConfig
 from swe17_jax.curation.importing.rows import Row, Unsupported, read_rows, text
-from swe17_jax.curation.stage import Verdict
+from swe17_jax.curation.pipeline import Verdict
 from swe17_jax.errors import InputError, require
 from swe17_jax.progress import bar, say
 from swe17_jax.store.outputs import check_output
@@ -41,7 +41,7 @@ def import_tasks(config: ImportConfig) -> None:
     for choice in map(str.strip, config.ids.split(",")):
         if not any(_is_chosen(verdict.id, choice) for verdict in verdicts):
             say(f"{choice!r} in --ids matches no id")
-    stage.conclude(verdicts, config.out)
+    pipeline.conclude(verdicts, config.out)
 
 
 def _entries(config: ImportConfig) -> Iterator[tuple[str, str, Convert]]:

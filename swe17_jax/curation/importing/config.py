@@ -2,7 +2,7 @@
 
 import dataclasses
 
-from swe17_jax.curation.stage import OUT_HELP
+from swe17_jax.curation.pipeline import OUT_HELP
 from swe17_jax.grading.log_parsers import FORMATS
 from swe17_jax.options import option
 

@@ -4,7 +4,7 @@ import ast
 import contextlib
 import json
 
-from swe17_jax.curation.importing import harnesses
+from swe17_jax.curation.importing import humanevalpack
 from swe17_jax.curation.importing.assertions import MODULE, TEST_FILE, as_cases, shows_all, statements
 from swe17_jax.curation.importing.rows import Row, Unsupported, source, text
 from swe17_jax.errors import require
@@ -49,7 +49,7 @@ def convert(row: Row) -> Row:
 
     if is_fix:
         head, body = source(row, "declaration").lstrip("\n"), source(row, "buggy_solution")
-        name = harnesses.declared(head) if language == "JavaScript" else name
+        name = humanevalpack.declared(head) if language == "JavaScript" else name
         prompt = f"Fix `{name}` in {path}. Its documentation says:\n{source(row, 'docstring').strip()}\n"
     else:
         head, body = source(row, "prompt").lstrip("\n"), "    pass"
@@ -60,7 +60,11 @@ def convert(row: Row) -> Row:
         statements(solution, "canonical_solution")
         verifier = _python(head, name, test, _plus_test(row, name, solution))
     else:
-        verifier = harnesses.javascript(head, test) if language == "JavaScript" else harnesses.cpp(head, test)
+        verifier = (
+            humanevalpack.javascript(head, test)
+            if language == "JavaScript"
+            else humanevalpack.cpp(head, test)
+        )
     exposed = shows_all(prompt + start, verifier.get("cases", ()))
     return {
         "family": f"HumanEval/{number}",

@@ -8,7 +8,7 @@ import xxhash
 
 from swe17_jax.curation import mutants
 from swe17_jax.curation.harden import solution_bugs
-from swe17_jax.curation.stage import Verdict
+from swe17_jax.curation.pipeline import Verdict
 from swe17_jax.grading.verifier import Verifier
 from swe17_jax.records import Task
 from swe17_jax.sandbox import SandboxConfig

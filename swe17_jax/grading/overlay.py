@@ -5,8 +5,8 @@ from collections.abc import Mapping, Sequence
 
 from swe17_jax.errors import InputError, require
 from swe17_jax.grading import suites, syntax
-from swe17_jax.grading.guarding import Cast
-from swe17_jax.grading.judges import Judges, Nodes
+from swe17_jax.grading.guard_launcher import Cast
+from swe17_jax.grading.protected_files import Judges, Nodes
 from swe17_jax.protocols import Sandbox
 from swe17_jax.records import Kind, Node, Submission, Task, as_text
 from swe17_jax.sandbox import check_files
