@@ -1,69 +1,162 @@
-"""Lays a model on the devices, or says why it does not go."""
+"""Chooses the mesh on which a model goes, or says why it does not go."""
 
+import itertools
 import math
-from collections.abc import Sequence
+from collections.abc import Iterator, Sequence
 
 import jax
-from jax.sharding import Mesh
+from jax.sharding import AbstractMesh, Mesh
 
 from swe17_jax.distributed import world
+from swe17_jax.distributed.chips import GIB
 from swe17_jax.distributed.config import DeviceConfig
-from swe17_jax.distributed.sharding import make_mesh, slices_of
+from swe17_jax.distributed.sharding import AXES, make_mesh, slices_of
 from swe17_jax.errors import require
 from swe17_jax.model.config import ModelConfig
 from swe17_jax.model.transformer import count_parameters
+from swe17_jax.run.footprint import Workload, training_memory
 
 _LAYER_PARAMETERS = 6e8  # FSDP gathers one layer at a time: a device's part of it should stay below this
-_EXPERT_WAYS = 8  # an expert axis gathers its devices' tokens, so a longer one costs more than it saves
+_EXPERT_WAYS = 8  # a longer expert axis would leave a machine of GPUs, and its fast links
+
+Sizes = dict[str, int]  # of each mesh axis but fsdp, which gets the devices that are left
 
 
 def check_devices(config: DeviceConfig) -> None:
-    """What can be refused before the model is known."""
+    """Refuses what can be refused before the model is known."""
     require(
         jax.process_count() == world.size(),
         f"these devices belong to {jax.process_count()} processes; start them with --world.coordinator=auto",
     )
-    make_mesh(
-        data=config.data_parallel or 1, expert=config.expert_parallel or 1, tensor=config.tensor_parallel or 1
-    )
+    make_mesh(**{axis: size or 1 for axis, size in _given(config).items()})
 
 
-def mesh_for(model: ModelConfig, config: DeviceConfig, devices: Sequence[jax.Device] | None = None) -> Mesh:
+def mesh_for(
+    model: ModelConfig,
+    config: DeviceConfig,
+    devices: Sequence[jax.Device] | None = None,
+    workload: Workload | None = None,
+) -> Mesh:
+    """Returns the mesh for these devices, or for all. A trainer passes its `workload`, so that it fits."""
     devices = devices or jax.devices()
-    data = config.data_parallel or slices_of(devices)
-    expert, tensor = config.expert_parallel or 1, config.tensor_parallel or 1
-    cut = {"expert": {"experts": model.experts.count if model.experts else 1}, "tensor": _split_sizes(model)}
+    mesh = choose_mesh(model, config, len(devices), slices_of(devices), _memory_of(devices), workload)
+    return on_devices(mesh, devices)
 
-    def may_double(axis: str, size: int) -> bool:
-        too_large = count_parameters(model) / model.layers / (expert * tensor) > _LAYER_PARAMETERS
-        fits = math.gcd(*cut[axis].values()) % (2 * size) == len(devices) % (2 * data * expert * tensor) == 0
-        return too_large and fits
 
-    while not config.expert_parallel and expert < _EXPERT_WAYS and may_double("expert", expert):
-        expert *= 2
-    while not config.tensor_parallel and may_double("tensor", tensor):
-        tensor *= 2
-    require(
-        model.experts or expert == 1, f"devices.expert_parallel is {expert}, but the model has no experts"
+def on_devices(mesh: AbstractMesh, devices: Sequence[jax.Device]) -> Mesh:
+    return make_mesh(devices, **{axis: size for axis, size in mesh.shape.items() if axis != "fsdp"})
+
+
+def choose_mesh(
+    model: ModelConfig,
+    config: DeviceConfig,
+    count: int,
+    slices: int,
+    memory: int,
+    workload: Workload | None = None,
+) -> AbstractMesh:
+    """Chooses the sizes that `config` leaves open, for `count` devices of `memory` bytes each.
+
+    The usual mesh splits a layer only if it is too large to gather. A CPU, whose `memory` is 0, always gets
+    that one. Elsewhere, if the model does not divide it or the workload is estimated not to fit, the first of
+    `_alternatives` that serves is taken, or else the one that needs the least memory.
+    """
+    usual, needs = _usual_sizes(model, config, count, slices), {}
+    for sizes in (usual, *(_alternatives(config, usual, count) if memory else ())):
+        if _refusal(model, sizes, count):
+            continue
+        mesh = _abstract(sizes, count)
+        if not (workload and memory):
+            return mesh
+        needs[mesh] = max(sum(spent.values()) for spent in training_memory(model, workload, mesh).values())
+        if needs[mesh] <= memory:
+            return mesh
+    require(needs, _refusal(model, usual, count))
+    return min(needs, key=needs.__getitem__)
+
+
+def _memory_of(devices: Sequence[jax.Device]) -> int:
+    """Returns the bytes that JAX has on each device, or 0 if they have no limit, as on a CPU."""
+    local = [device for device in devices if device.process_index == jax.process_index()]
+    limit = (local[0].memory_stats() or {}).get("bytes_limit", 0)
+    return limit // GIB * GIB  # rounded, so that every process of a role chooses alike
+
+
+def _given(config: DeviceConfig) -> Sizes:
+    return {axis: getattr(config, f"{axis}_parallel") for axis in AXES if axis != "fsdp"}
+
+
+def _abstract(sizes: Sizes, count: int) -> AbstractMesh:
+    shape = sizes | {"fsdp": count // math.prod(sizes.values())}
+    return AbstractMesh(tuple(shape[axis] for axis in AXES), AXES)
+
+
+def _usual_sizes(model: ModelConfig, config: DeviceConfig, count: int, slices: int) -> Sizes:
+    """A CPU always gets these sizes. If they changed, a stored run would resume with other bits."""
+    given = _given(config)
+    sizes = {axis: size or 1 for axis, size in given.items()} | {"data": given["data"] or slices}
+    layer = count_parameters(model) / model.layers
+    for axis, most in (("expert", _EXPERT_WAYS), ("tensor", count)):
+        while (
+            not given[axis]
+            and sizes[axis] < most
+            and layer / (sizes["expert"] * sizes["tensor"]) > _LAYER_PARAMETERS
+            and math.gcd(*_split_by(model)[axis].values()) % (2 * sizes[axis]) == 0
+            and count % (2 * math.prod(sizes.values())) == 0
+        ):
+            sizes[axis] *= 2
+    return sizes
+
+
+def _alternatives(config: DeviceConfig, usual: Sizes, count: int) -> Iterator[Sizes]:
+    """Yields every other choice of the open sizes, from the one that should communicate least.
+
+    Devices that share a row exchange activations in every layer, so the fewest do. A context axis exchanges
+    only keys and values, so it comes before a tensor axis.
+    """
+    divisors = [size for size in range(1, count + 1) if count % size == 0]
+    open_axes = [axis for axis, size in _given(config).items() if not size and axis != "data"]
+    choices = (
+        usual | dict(zip(open_axes, sizes, strict=True))
+        for sizes in itertools.product(divisors, repeat=len(open_axes))
     )
-    mesh = make_mesh(devices, data=data, expert=expert, tensor=tensor)
-    for axis, sizes in cut.items():
-        for name, size in sizes.items():
-            given = mesh.shape[axis]
-            require(
-                size % given == 0,
-                f"devices.{axis}_parallel is {given}, which does not divide the model's {size} {name}",
-            )
-    require(
-        model.hidden_size % mesh.shape["fsdp"] == 0,
-        f"FSDP is left {mesh.shape['fsdp']} devices, which does not divide the model's hidden size of "
-        f"{model.hidden_size}; give more to --devices.data_parallel, expert_parallel or tensor_parallel",
-    )
-    return mesh
+
+    def cost(sizes: Sizes) -> tuple[float, ...]:
+        sharers = sizes["tensor"] * sizes.get("context", 1)
+        return sharers, sizes["tensor"], abs(math.log(sizes["expert"] / usual["expert"]))
+
+    yield from sorted(choices, key=cost)
 
 
-def _split_sizes(model: ModelConfig) -> dict[str, int]:
-    sizes = {"attention heads": model.heads, "key-value heads": model.kv_heads}
+def _split_by(model: ModelConfig) -> dict[str, dict[str, int]]:
+    """Returns what each axis must divide, by the names that an error gives them."""
+    tensor = {"attention heads": model.heads, "key-value heads": model.kv_heads}
     if not all(stack.sparse for stack in model.stacks):
-        sizes["MLP channels"] = model.mlp_size
-    return sizes | ({"channels of an expert": model.experts.size} if model.experts else {})
+        tensor["MLP channels"] = model.mlp_size
+    if model.experts:
+        tensor["channels of an expert"] = model.experts.size
+    return {"expert": {"experts": model.experts.count if model.experts else 1}, "tensor": tensor}
+
+
+def _refusal(model: ModelConfig, sizes: Sizes, count: int) -> str:
+    """Says why the model does not go on such a mesh, or returns an empty string."""
+    if sizes["expert"] > 1 and not model.experts:
+        return f"devices.expert_parallel is {sizes['expert']}, but the model has no experts"
+    fsdp, rest = divmod(count, math.prod(sizes.values()))
+    if rest:
+        names, numbers = (
+            " × ".join(f"{axis}_parallel" for axis in sizes),
+            " × ".join(map(str, sizes.values())),
+        )
+        return f"devices.{names} is {numbers}, which does not divide the {count} devices"
+    for axis, parts in _split_by(model).items():
+        for name, size in parts.items():
+            if size % sizes[axis]:
+                flag = f"devices.{axis}_parallel"
+                return f"{flag} is {sizes[axis]}, which does not divide the model's {size} {name}"
+    if model.hidden_size % fsdp:
+        return (
+            f"FSDP is left {fsdp} devices, which does not divide the model's hidden size of "
+            f"{model.hidden_size}; give more to --devices.data_parallel, expert_parallel or tensor_parallel"
+        )
+    return ""

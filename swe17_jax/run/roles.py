@@ -57,11 +57,15 @@ def make_trainer(store: Store, run: StoredRun, stop: threading.Event) -> Trainer
     return Trainer(store, *make_learner(run, mesh_for(config_of(run.files), run.config.devices)), stop)
 
 
+def kept_per_token(config: RunConfig) -> int:
+    """The room that a row has for kept-sets, in entries for each token."""
+    return min(config.sampling.max_kept, _MOST_KEPT) if replays(config.sampling, config.loss) else 1
+
+
 def rl_learner(
     config: RunConfig, model: ModelConfig, context: int, dtype: DTypeLike, mesh: Mesh, kept: int = 0
 ) -> Learner:
     loss = rl_loss(config.sampling, load_objective(config.objective, config.loss))
-    kept = kept or (min(config.sampling.max_kept, _MOST_KEPT) if replays(config.sampling, config.loss) else 1)
     return Learner(
         config.optimizer,
         model,
@@ -70,7 +74,7 @@ def rl_learner(
         dtype,
         mesh,
         replay_routing=config.loss.replay_routing,
-        kept_per_token=kept,
+        kept_per_token=kept or kept_per_token(config),
     )
 
 

@@ -1,4 +1,4 @@
-"""Meshes for a model, and `swe17 plan`."""
+"""`swe17 plan`, without the GPU compiler."""
 
 import importlib.util
 import json
@@ -8,72 +8,29 @@ import types
 import jax
 import pytest
 
-from swe17_jax.commands import plan
+from swe17_jax.commands.plan import describe
 from swe17_jax.config import OptimizerConfig
-from swe17_jax.distributed.config import DeviceConfig
 from swe17_jax.distributed.sharding import make_mesh
+from swe17_jax.distributed.topology import read_topology
 from swe17_jax.errors import Error, InputError
 from swe17_jax.kernels.attention import SPLASH
 from swe17_jax.model.config import read_config
 from swe17_jax.options import override
+from swe17_jax.planning import compiled
+from swe17_jax.planning import plan as planning
+from swe17_jax.planning.config import PlanConfig
 from swe17_jax.recipe.objective import Objective
 from swe17_jax.recipe.sampling import SamplingConfig
-from swe17_jax.run.devices import mesh_for
 from swe17_jax.train.gradient import rl_loss
 from swe17_jax.train.learner import Learner
 from tests.support.bucket import NoNamespace, loopback_only
-from tests.support.checkpoints import KIMI, QWEN3_MOE, settings
-from tests.support.commands import call, start
+from tests.support.checkpoints import KIMI, settings
+from tests.support.commands import call, json_lines, start
+from tests.support.published_shapes import QWEN3_8B
 
 # Kimi's head sizes, which decide whether the kernel takes it.
 SMALL_KIMI = settings(**KIMI) | {"qk_nope_head_dim": 128, "qk_rope_head_dim": 64, "v_head_dim": 128}
 SMALL_KIMI |= {"hidden_size": 256, "moe_intermediate_size": 256, "vocab_size": 1024}
-
-
-@pytest.mark.parametrize(
-    ("changes", "ways", "cause"),
-    [
-        (
-            {},
-            {"tensor_parallel": 4},
-            "tensor_parallel is 4, which does not divide the model's 2 key-value heads",
-        ),
-        (KIMI, {"tensor_parallel": 8}, "4 attention heads"),
-        (KIMI | {"moe_intermediate_size": 15}, {"tensor_parallel": 2}, "15 channels of an expert"),
-        (QWEN3_MOE | {"num_experts": 6}, {"expert_parallel": 4}, "expert_parallel is 4.* 6 experts"),
-        ({}, {"expert_parallel": 2}, "the model has no experts"),
-        ({"hidden_size": 36, "head_dim": 8}, {}, "FSDP is left 8 devices.*hidden size of 36"),
-        ({}, {"data_parallel": 3}, "3 × 1 × 1, which does not divide the 8 devices"),
-    ],
-)
-def test_a_mesh_that_does_not_divide_the_model_is_refused_by_name(changes, ways, cause):
-    with pytest.raises(InputError, match=cause):
-        mesh_for(read_config(settings(**changes)), DeviceConfig(**ways))
-
-
-@pytest.mark.parametrize(
-    ("size", "ways", "shape"),
-    [(2**10, {}, (1, 8, 1, 1)), (2**22, {}, (1, 1, 8, 1)), (2**22, {"expert_parallel": 2}, (1, 1, 2, 4))],
-)
-def test_a_layer_too_large_to_gather_is_split_by_default(size, ways, shape):
-    model = read_config(settings(**KIMI | {"moe_intermediate_size": 3 * size}))
-    assert mesh_for(model, DeviceConfig(**ways)).devices.shape == shape
-
-
-def test_slices_are_spanned_by_data_and_then_fsdp_and_never_by_experts_or_tensors():
-    class Chip:
-        platform, device_kind, core_on_chip, process_index = "tpu", "TPU v5p", 0, 0
-
-        def __init__(self, number):
-            self.id, self.slice_index = number, number // 8
-            self.coords = [number % 2, number // 2 % 2, number // 4 % 2]
-
-    chips = [Chip(number) for number in range(32)]
-    grid = make_mesh(chips, data=2, expert=2, tensor=2).devices
-    assert [[{chip.slice_index for chip in part.flat} for part in replica] for replica in grid] == [
-        [{0}, {0}, {1}, {1}],
-        [{2}, {2}, {3}, {3}],
-    ]
 
 
 def test_the_step_with_its_kernels_lowers_for_a_tpu():
@@ -89,7 +46,7 @@ def test_the_step_with_its_kernels_lowers_for_a_tpu():
 def test_a_plan_counts_what_each_chip_holds(tmp_path):
     (tmp_path / "any name").write_text(json.dumps(settings(num_hidden_layers=1)), "utf-8-sig")
     flags = {"model": str(tmp_path / "any name"), "topology": "v5e:2x4", "seq_len": 512, "agent.max_turns": 2}
-    result = plan.plan(override(plan.PlanConfig(), flags | {"kept_per_token": 3}), jax.devices())
+    result = planning.plan(override(PlanConfig(), flags | {"kept_per_token": 3}), jax.devices())
     parameters = 2 * 96 * 32 + 3 * 32 + 32 * (32 + 16 + 16 + 32 + 3 * 48)
     train, decode = result["programs"]["train"], result["programs"]["decode"]
     assert (result["parameters"], train["masters"], decode["weights"]) == (
@@ -100,7 +57,55 @@ def test_a_plan_counts_what_each_chip_holds(tmp_path):
     assert decode["cache"] == decode["parked"] == 64 / 8 * 2 * 512 * 8 * 2 * 2
     assert (result["microbatch_tokens"], result["kept_capacity"]) == (8 * 512, 3 * 512)
     assert result["fits"] and result["bytes_per_chip"] >= sum(train.values()) > train["temporaries"] > 0
-    assert "Fits: " in plan.describe(result)
+    assert "Fits: " in describe(result) and not result["estimate"]
+    assert result["collective_bytes"]["train"]["all-gather"] > train["masters"]
+
+
+def test_without_its_compiler_a_tpu_gets_an_estimate_that_says_so(tmp_path, capsys, monkeypatch):
+    monkeypatch.setattr(planning, "has_tpu_compiler", lambda: False)
+    (tmp_path / "config.json").write_text(json.dumps(QWEN3_8B))
+    flags = "plan", f"--model={tmp_path}", "--seq_len=16384", "--engine.slots=16"
+    (result,) = json_lines(capsys, *flags, "--topology=v6e:4x4", "--slices=2")
+    assert result["estimate"] and result["fits"] and result["mesh"]["data"] == 2
+    assert set(result["programs"]) == {"train", "update", "decode", "prefill"}
+    assert result["programs"]["train"]["masters"] == pytest.approx(4 * result["parameters"] / 16, rel=0.01)
+    # The slices add their gradients over the slow network, which one slice of that size need not do.
+    (single,) = json_lines(capsys, *flags, "--topology=v6e:4x8")
+    times = [each["roofline"]["programs"]["train"]["collectives_s"] for each in (single, result)]
+    assert 0 < times[0] < times[1]
+    status, out, _ = call(capsys, *flags, "--topology=v5e:1x1")
+    assert status == 0 and out.startswith("This is an estimate") and "Does not fit, by estimate" in out
+
+
+def test_the_roofline_of_a_step_that_arithmetic_bounds(tmp_path, capsys, monkeypatch):
+    monkeypatch.setattr(planning, "has_tpu_compiler", lambda: False)
+    (tmp_path / "config.json").write_text(json.dumps(QWEN3_8B))
+    flags = "--seq_len=32768", "--topology=v5p:2x2x2", "--role=train", "--train.groups_per_step=3"
+    (result,) = json_lines(capsys, "plan", f"--model={tmp_path}", *flags)
+    step, flops = result["roofline"], result["flops"]
+    assert step["estimate"] and step["step_tokens"] == 3 * 8 * 32768
+    assert step["step_s"] == pytest.approx((3 * flops["train"] + flops["update"]) / 8 / 459e12)
+
+
+@pytest.mark.parametrize(
+    ("variables", "share"),
+    [({}, 0.75), ({"XLA_CLIENT_MEM_FRACTION": ".9"}, 0.9), ({"XLA_PYTHON_CLIENT_MEM_FRACTION": "0.5"}, 0.5)],
+)
+def test_a_gpu_has_only_the_share_of_its_memory_that_jax_takes(monkeypatch, variables, share):
+    for name in ("XLA_CLIENT_MEM_FRACTION", "XLA_PYTHON_CLIENT_MEM_FRACTION"):
+        monkeypatch.setenv(name, variables.get(name, ""))
+    assert read_topology("h100:8").chip.usable_memory() == int(share * 79 * 2**30)
+    assert read_topology("v6e:2x4").chip.usable_memory() == 31.25 * 2**30
+    monkeypatch.setenv("XLA_CLIENT_MEM_FRACTION", "90")
+    with pytest.raises(InputError, match="XLA_CLIENT_MEM_FRACTION is '90'"):
+        read_topology("h100:8").chip.usable_memory()
+
+
+@pytest.mark.skipif(importlib.util.find_spec("jax_plugins"), reason="JAX has a plug-in here")
+def test_without_their_compiler_gpus_are_refused_and_the_extra_is_named(tmp_path, capsys):
+    (tmp_path / "config.json").write_text(json.dumps(settings()))
+    status, _, err = call(capsys, "plan", f"--model={tmp_path}", "--topology=h100:8")
+    assert status == 1 and "[cuda-plan]" in err
 
 
 @pytest.mark.parametrize(
@@ -116,17 +121,27 @@ def test_a_program_that_the_compiler_finds_too_large_is_reported_with_its_size(m
     def refuse():
         raise jax.errors.JaxRuntimeError(f"RESOURCE_EXHAUSTED: {message}")
 
-    arguments = "train", types.SimpleNamespace(compile=refuse), {"held": jax.numpy.zeros(100)}, {}, 2**34
+    program = compiled.Program(
+        "train", types.SimpleNamespace(compile=refuse), {"held": jax.numpy.zeros(100)}, {}
+    )
     if total:
-        assert sum(plan._measure(*arguments).values()) == total
+        assert sum(compiled.measure(program, read_topology("v5e:2x4")).memory.values()) == total
     else:
         with pytest.raises(Error, match="vmem"):
-            plan._measure(*arguments)
+            compiled.measure(program, read_topology("v5e:2x4"))
 
 
 @pytest.mark.parametrize(
     ("flags", "cause"),
-    [("--topology=v9:2x2", "v9:2x2"), ("", "--topology"), ("--topology=v5e:2x4 --seq_len=9999", "9999")],
+    [
+        ("--topology=v9:2x2", "v9:2x2"),
+        ("", "--topology"),
+        ("--topology=v5e:2x4 --seq_len=9999", "9999"),
+        ("--topology=h100:0", "h100:0"),
+        ("--topology=h100:2x4", "h100:2x4"),
+        ("--topology=h200:12", "whole machines of 8"),
+        ("--topology=h100:8 --slices=2", "h100:16"),
+    ],
 )
 def test_a_bad_plan_is_refused(tmp_path, capsys, flags, cause):
     (tmp_path / "config.json").write_text(json.dumps(settings()))

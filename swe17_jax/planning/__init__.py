@@ -1,0 +1,1 @@
+"""What a run would need of accelerators that this machine does not have. Start at `plan.py`."""

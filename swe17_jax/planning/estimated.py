@@ -1,0 +1,88 @@
+"""What a run's programs need, by formula, for a topology whose compiler is not installed."""
+
+import math
+from collections.abc import Iterator
+
+import jax.numpy as jnp
+import numpy as np
+from jax.sharding import AbstractMesh
+
+from swe17_jax.distributed.topology import Topology
+from swe17_jax.model.config import ModelConfig
+from swe17_jax.planning.config import PlanConfig
+from swe17_jax.planning.flops import attention_channels
+from swe17_jax.planning.needs import Needs, engine_arrays
+from swe17_jax.planning.traffic import Collective
+from swe17_jax.run.footprint import Workload, bytes_on_a_chip, layer_weights, training_memory
+
+# A collective's kind, its operands' bytes, and the mesh axes that it runs along.
+_Exchange = tuple[str, float, tuple[str, ...]]
+
+
+def training_needs(
+    model: ModelConfig, workload: Workload, mesh: AbstractMesh, topology: Topology
+) -> dict[str, Needs]:
+    memory = training_memory(model, workload, mesh)
+    exchanges = {
+        "train": [*_weight_exchanges(model, workload, mesh), *_token_exchanges(model, workload, mesh)]
+    }
+    # Muon trades each matrix's parts, so that some device has it whole, and then trades them back.
+    traded = 2 * memory["update"]["gradient"] if workload.optimizer.name == "muon" else 0
+    exchanges["update"] = [("all-to-all", traded, (axis,)) for axis in ("fsdp", "tensor")]
+    return {
+        name: Needs(memory[name], [_along(exchange, mesh, topology) for exchange in exchanges[name]])
+        for name in memory
+    }
+
+
+def engine_needs(
+    config: PlanConfig, model: ModelConfig, workload: Workload, mesh: AbstractMesh
+) -> dict[str, Needs]:
+    weights, cache, parked = map(bytes_on_a_chip, engine_arrays(config, model, workload, mesh))
+    layer = max(sum(layer_weights(model, stack, mesh)) for stack in model.stacks)
+    # Two layers' weights and one layer's cache are in flight. Sampling has a few copies of the logits.
+    temporaries = 2 * layer * jnp.dtype(workload.dtype).itemsize + cache // model.layers
+    logits = 16 * config.engine.slots * model.vocab_size
+    held = {"weights": weights, "cache": cache, "parked": parked}
+    return {
+        "decode": Needs(held | {"temporaries": temporaries + logits}, None),
+        "prefill": Needs(held | {"temporaries": temporaries}, None),
+    }
+
+
+def _forward_passes(workload: Workload) -> int:
+    return 1 if workload.optimizer.remat == "off" else 2
+
+
+def _weight_exchanges(model: ModelConfig, workload: Workload, mesh: AbstractMesh) -> Iterator[_Exchange]:
+    """FSDP gathers a layer for each direction. Its gradient is then summed over all the other rows."""
+    width, fsdp = jnp.dtype(workload.dtype).itemsize, mesh.shape["fsdp"]
+    experts, others = width * sum(
+        stack.length * np.array(layer_weights(model, stack, mesh)) for stack in model.stacks
+    )
+    tables = 2 * model.vocab_size * model.hidden_size * width
+    yield "all-gather", (2 * (experts + others) + tables) / fsdp, ("fsdp",)
+    yield "reduce-scatter", experts + others + tables, ("fsdp",)
+    yield "all-reduce", experts / fsdp, ("data", "context")
+    yield "all-reduce", (others + tables) / fsdp, ("data", "expert", "context")
+
+
+def _token_exchanges(model: ModelConfig, workload: Workload, mesh: AbstractMesh) -> Iterator[_Exchange]:
+    """Each exchange of a forward pass has its transpose in the backward pass."""
+    width, passes = jnp.dtype(workload.dtype).itemsize, _forward_passes(workload) + 1
+    tensor, context = mesh.shape["tensor"], mesh.shape.get("context", 1)
+    tokens = math.prod(workload.rows(model)) / context
+    stream = tokens * model.hidden_size * width
+    yield "all-gather", 2 * passes * model.layers * stream / tensor, ("tensor",)
+    yield "reduce-scatter", 2 * passes * model.layers * stream, ("tensor",)
+    keys = tokens * max(model.kv_heads / tensor, 1) * sum(attention_channels(model)) * width
+    yield "all-gather", passes * model.layers * keys, ("context",)
+    if experts := model.experts:
+        yield "all-to-all", 2 * passes * len(experts.layers) * experts.active * stream / tensor, ("expert",)
+
+
+def _along(exchange: _Exchange, mesh: AbstractMesh, topology: Topology) -> Collective:
+    kind, size, axes = exchange
+    places = np.arange(mesh.size).reshape(mesh.axis_sizes)
+    group = places[tuple(slice(None) if name in axes else slice(1) for name in mesh.axis_names)]
+    return Collective(kind, float(size), group.size, int(np.sum(group < topology.island_size)))

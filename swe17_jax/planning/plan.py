@@ -1,0 +1,111 @@
+"""Says whether a run fits a topology, and what its step would cost there."""
+
+from collections.abc import Sequence
+from pathlib import Path
+from typing import Any
+
+import jax
+from jax.sharding import AbstractMesh
+
+from swe17_jax.agent.limits import most_context
+from swe17_jax.distributed.sharding import ways
+from swe17_jax.distributed.topology import Topology, compile_only_devices, has_tpu_compiler, read_topology
+from swe17_jax.errors import require
+from swe17_jax.model.config import ModelConfig
+from swe17_jax.model.hf import hub
+from swe17_jax.model.transformer import count_parameters
+from swe17_jax.planning import compiled, estimated
+from swe17_jax.planning.config import PlanConfig
+from swe17_jax.planning.flops import muon_flops, training_flops
+from swe17_jax.planning.needs import Needs
+from swe17_jax.planning.roofline import roofline
+from swe17_jax.planning.traffic import bytes_by_kind
+from swe17_jax.run.devices import choose_mesh, on_devices
+from swe17_jax.run.footprint import Workload
+from swe17_jax.run.roles import kept_per_token
+from swe17_jax.train.gradient import replays
+
+
+def plan(config: PlanConfig, devices: Sequence[jax.Device] | None = None) -> dict[str, Any]:
+    """Returns what `swe17 plan --json` prints. Any `devices` stand in for the topology's."""
+    require(config.model and config.topology, "--model and --topology are required")
+    model, topology = hub.read_shape(config.model), read_topology(config.topology, config.slices)
+    workload, memory = planned_workload(config, model), topology.chip.usable_memory()
+    if not devices and (topology.chip.platform == "gpu" or has_tpu_compiler()):
+        devices = compile_only_devices(topology)
+    if config.hlo:
+        require(devices, "--hlo needs the TPU compiler: pip install 'jax[tpu]'")
+        Path(config.hlo).mkdir(parents=True, exist_ok=True)
+
+    result: dict[str, Any] = {
+        "parameters": count_parameters(model),
+        "topology": config.topology,
+        "estimate": not devices,
+        "seq_len": workload.context,
+        "hbm_per_chip": memory,
+    }
+    needs: dict[str, Needs] = {}
+    if config.role != "rollout":
+        mesh = choose_mesh(model, config.devices, topology.size, topology.slices, memory, workload)
+        if devices:
+            programs = compiled.training_programs(config, model, workload, on_devices(mesh, devices))
+            needs |= {program.name: compiled.measure(program, topology) for program in programs}
+        else:
+            needs |= estimated.training_needs(model, workload, mesh, topology)
+        result |= {"mesh": dict(mesh.shape), **_step_costs(config, model, workload, mesh, topology, needs)}
+    if config.role != "train":
+        mesh = choose_mesh(model, config.devices, topology.size, topology.slices, memory)
+        if devices:
+            programs = compiled.engine_programs(config, model, workload, on_devices(mesh, devices))
+            needs |= {program.name: compiled.measure(program, topology) for program in programs}
+        else:
+            needs |= estimated.engine_needs(config, model, workload, mesh)
+        result |= {"rollout_mesh": dict(mesh.shape), "slots": config.engine.slots}
+        result.setdefault("mesh", dict(mesh.shape))
+
+    for name, each in needs.items():
+        if config.hlo and each.hlo:
+            Path(config.hlo, f"{name}.hlo").write_text(each.hlo)
+    most = max(sum(each.memory.values()) for each in needs.values())
+    return result | {
+        "programs": {name: each.memory for name, each in needs.items()},
+        "collective_bytes": {
+            name: bytes_by_kind(each.collectives)
+            for name, each in needs.items()
+            if each.collectives is not None
+        },
+        "bytes_per_chip": most,
+        "fits": most <= memory,
+    }
+
+
+def planned_workload(config: PlanConfig, model: ModelConfig) -> Workload:
+    length = config.seq_len or most_context(config.agent, model.max_positions)
+    require(length <= model.max_positions, f"a context of {length} is past the model's {model.max_positions}")
+    dtype = "bfloat16" if config.devices.dtype == "auto" else config.devices.dtype
+    return Workload(length, config.optimizer, dtype, config.kept_per_token or kept_per_token(config))
+
+
+def _step_costs(
+    config: PlanConfig,
+    model: ModelConfig,
+    workload: Workload,
+    mesh: AbstractMesh,
+    topology: Topology,
+    needs: dict[str, Needs],
+) -> dict[str, Any]:
+    """The step is the largest that the config allows: every episode fills a row by itself."""
+    rows_on_a_device, length = workload.rows(model)
+    rows = rows_on_a_device * ways(mesh, "batch")
+    head_rows = workload.kept_per_token if replays(config.sampling, config.loss) else model.vocab_size
+    flops = {
+        "train": rows * length * training_flops(model, length, head_rows, config.optimizer.remat != "off"),
+        "update": muon_flops(model) if config.optimizer.name == "muon" else 0,
+    }
+    passes = -(-config.train.groups_per_step * config.rollout.group_size // rows)
+    return {
+        "microbatch_tokens": rows * length,
+        "kept_capacity": workload.kept_per_token * length,
+        "flops": flops,
+        "roofline": roofline(needs, flops, topology, rows * length, passes),
+    }

@@ -1,0 +1,106 @@
+"""Estimates the memory that the trainer needs on one accelerator, without compiling anything.
+
+The arrays that it holds are counted exactly. The temporaries are a formula, whose factors were fitted to what
+XLA's GPU compiler allocates; `experiments/measurements/plans.py` compares the two.
+"""
+
+import dataclasses
+import functools
+import math
+from typing import Any
+
+import jax
+import jax.numpy as jnp
+from jax.sharding import AbstractMesh
+from jax.typing import DTypeLike
+
+from swe17_jax.config import OptimizerConfig
+from swe17_jax.distributed.sharding import ways
+from swe17_jax.model.config import ModelConfig, Stack
+from swe17_jax.model.transformer import muon_matrices, param_shapes, param_shardings
+from swe17_jax.train.learner import row_length
+from swe17_jax.train.packing import pack
+
+Spent = dict[str, int]  # bytes on one chip, by purpose
+
+
+@dataclasses.dataclass(frozen=True)
+class Workload:
+    """The settings that decide the trainer's memory, besides the model and the mesh."""
+
+    context: int
+    optimizer: OptimizerConfig
+    dtype: DTypeLike
+    kept_per_token: int = 1
+
+    def rows(self, model: ModelConfig) -> tuple[int, int]:
+        """Returns how many rows a device works on in one pass, and their length."""
+        length = row_length(self.context, model)
+        return max(1, self.optimizer.microbatch_tokens // length), length
+
+
+def bytes_on_a_chip(tree: Any) -> int:
+    return sum(math.prod(x.sharding.shard_shape(x.shape)) * x.dtype.itemsize for x in jax.tree.leaves(tree))
+
+
+def training_memory(model: ModelConfig, workload: Workload, mesh: AbstractMesh) -> dict[str, Spent]:
+    """Returns what each of a step's two programs, `train` and `update`, needs."""
+    parts = jax.tree.map(
+        lambda x, place: 4 * math.prod(place.shard_shape(x.shape)),
+        param_shapes(model),
+        param_shardings(model, mesh),
+    )
+    sizes, is_muon = jax.tree.leaves(parts), workload.optimizer.name == "muon"
+    moments = [1 if matrix and is_muon else 2 for matrix in jax.tree.leaves(muon_matrices(model))]
+    held = {
+        "masters": sum(sizes),
+        "gradient": sum(sizes),
+        "optimizer": sum(size * count for size, count in zip(sizes, moments, strict=True)),
+    }
+    rows, length = workload.rows(model)
+    batch = rows * _row_bytes(length, model.routing_shape, workload.kept_per_token)
+    return {
+        "train": held | {"batch": batch, "temporaries": _gradient_temporaries(model, workload, mesh)},
+        "update": held | {"temporaries": 3 * max(sizes) if is_muon else max(sizes)},
+    }
+
+
+@functools.cache
+def _row_bytes(length: int, routing_shape: tuple[int, int], kept_per_token: int) -> int:
+    empty = pack([], 1, length, 1, routing_shape, kept_per_token=kept_per_token)
+    return sum(array.nbytes for array in empty.rows)
+
+
+def layer_weights(model: ModelConfig, stack: Stack, mesh: AbstractMesh) -> tuple[int, int]:
+    """Returns how many of one layer's weights a device computes with: the experts', and all the others."""
+    shapes, places = param_shapes(model)[stack.name], param_shardings(model, mesh)[stack.name]
+    counts = {True: 0, False: 0}
+    for name, x in shapes.items():
+        gathered = math.prod(places[name].shard_shape(x.shape)[1:]) * ways(mesh, "embed")
+        counts[name.startswith("expert_")] += min(gathered, x.size // stack.length)
+    return counts[True], counts[False]
+
+
+def _gradient_temporaries(model: ModelConfig, workload: Workload, mesh: AbstractMesh) -> int:
+    width, tensor, hidden = jnp.dtype(workload.dtype).itemsize, ways(mesh, "heads"), model.hidden_size
+    tokens = math.prod(workload.rows(model)) // mesh.shape.get("context", 1)
+    saved, busiest = model.layers * tokens // tensor * hidden * width, 0
+    for stack in model.stacks:
+        products = tokens * _product_channels(model, stack, tensor) * width
+        if workload.optimizer.remat == "off":
+            saved += stack.length * products
+        busiest = max(busiest, 2 * products + 3 * sum(layer_weights(model, stack, mesh)) * width)
+    # The loss has the whole output head, and its gradient in float32.
+    loss = model.vocab_size * hidden * (width + 4) + tokens * (8 * hidden + 32 * workload.kept_per_token)
+    return saved + max(busiest, loss)
+
+
+def _product_channels(model: ModelConfig, stack: Stack, tensor: int) -> int:
+    """Returns how many numbers a layer's matrix products give on one device, for each token."""
+    head = model.head_size + (model.latent.rope_size if model.latent else 0)
+    split = 2 * (model.heads + model.kv_heads) * head
+    if stack.sparse and (experts := model.experts):
+        split += experts.active * (2 * experts.size + model.hidden_size) + 2 * experts.shared_size
+    else:
+        split += 2 * model.mlp_size
+    return 2 * model.hidden_size + split // tensor
