@@ -13,9 +13,9 @@ from matplotlib.figure import Figure
 
 from experiments.ablations.shared import by, cases, dots
 from swe17_jax.agent import Environment
-from swe17_jax.agent.chat import Chat
+from swe17_jax.agent.chat import ToolChat
 from swe17_jax.agent.config import AgentConfig
-from swe17_jax.agent.formats import fenced_manual
+from swe17_jax.agent.tool_calls import fenced_manual
 from swe17_jax.agent.tools import tools_of
 from swe17_jax.distributed.config import DeviceConfig
 from swe17_jax.model.hf.export import write_model
@@ -99,7 +99,7 @@ def warm_start(folder, tasks, seed):
         phrases = [fenced_manual(tools_of(Workshop)), "user", "assistant", "Written.", "Passed.", "Failed."]
         texts = phrases + [f"{task.prompt}\n{task.solution['main.py'].removeprefix(HEAD)}" for task in tasks]
         files = small_model.model_files(texts, vocab_size=512, pieces=r"\b[abc2-9]\b|\n+")
-        examples = demonstrate(LIMITS, Chat(Tokenizer(files), Workshop, False), demonstrator, tasks * 8)
+        examples = demonstrate(LIMITS, ToolChat(Tokenizer(files), Workshop), demonstrator, tasks * 8)
         assert len(examples) == len(tasks) * 8, "an episode outgrew its context, and forgot what it had tried"
         write_model(
             folder, files, config_of(files), small_model.teach(files, examples, 400, 16, seed, DeviceConfig())

@@ -14,7 +14,7 @@ from pathlib import Path
 
 from flax.traverse_util import flatten_dict
 
-from swe17_jax.agent.chat import Chat
+from swe17_jax.agent.chat import ToolChat
 from swe17_jax.agent.config import AgentConfig
 from swe17_jax.engine.config import EngineConfig
 from swe17_jax.model.hf.hub import config_of
@@ -29,7 +29,7 @@ from swe17_jax.tokenizer.text import Tokenizer
 async def measure(turns: int) -> dict:
     config, files, task = preset("long"), long.model_files(), log_tasks()[0][0]
     limits = AgentConfig(turns, context=448, max_tokens=16, observation_tokens=16, summary_tokens=16)
-    chat = Chat(Tokenizer(files), long.LogReader, one_turn=False)
+    chat = ToolChat(Tokenizer(files), long.LogReader)
     engine, agent = make_player(
         files, chat, limits, 1, config.sampling, EngineConfig(1), config.sandbox, config.devices
     )

@@ -12,7 +12,7 @@ from pathlib import Path
 from flax.traverse_util import flatten_dict
 
 from swe17_jax.agent import Environment
-from swe17_jax.agent.chat import Chat
+from swe17_jax.agent.chat import ToolChat
 from swe17_jax.agent.config import AgentConfig
 from swe17_jax.agent.limits import fit
 from swe17_jax.config import OptimizerConfig
@@ -45,7 +45,7 @@ class Counted(Environment):
 
 def main(out: str, transcripts: str = "") -> None:
     config, files = preset(), hub.read_files(MODEL)
-    model, chat = hub.config_of(files), Chat(Tokenizer(files), Counted, one_turn=False)
+    model, chat = hub.config_of(files), ToolChat(Tokenizer(files), Counted)
     params = hub.fetch_params(MODEL, model)
     tasks = list({task.family: task for task in repair_tasks()[1]}.values())[:TASKS]
     limits = fit(LIMITS, chat, tasks, model.max_positions)

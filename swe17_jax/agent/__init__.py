@@ -1,4 +1,7 @@
-"""The agent's loop, its tools and its words. The names here are what a plug-in needs."""
+"""The agent: its tools, its prompts and the episode loop (start at `episode.py`).
+
+The names exported here are all that a plug-in needs.
+"""
 
 from swe17_jax.agent.environment import Environment
 from swe17_jax.agent.tools import ToolError

@@ -8,6 +8,8 @@ from swe17_jax.options import flatten, option
 
 @dataclasses.dataclass(frozen=True)
 class AgentConfig:
+    """The `--agent.*` flags."""
+
     max_turns: int = option(
         1,
         "Most replies in an episode. With 1 the files are shown and the reply is the fix. More brings tools",
@@ -48,7 +50,7 @@ class AgentConfig:
             require(isinstance(value, str) or value >= 0, f"agent.{name} must be at least 0")
 
     def within(self, context: int, max_tokens: int) -> "AgentConfig":
-        """With nothing left to be worked out."""
+        """A copy with this context and reply length, and the limits that follow from them."""
         return dataclasses.replace(
             self,
             context=context,

@@ -11,12 +11,16 @@ _LISTED_FILES = 20
 
 
 class Environment:
-    """One is made for each episode, and called from one thread."""
+    """A shell and an editor in the task's workspace. Subclass it for your own tools, prompt or reward.
+
+    One is made for each episode, and called from one thread. The model is shown each tool's docstring.
+    """
 
     tools: ClassVar[tuple[str, ...]] = ("bash", "edit", "submit")  # the methods that the model may call
 
     def __init__(self, task: Task, workspace: Workspace) -> None:
-        self.task, self.workspace = task, workspace
+        self.task = task
+        self.workspace = workspace
         self.done = False  # a tool sets this to end the episode
         self.messages: list[Message] = []  # the whole conversation, by the time that `reward` is called
 
@@ -40,9 +44,8 @@ class Environment:
 
     def edit(self, path: str, text: str, old: str = "") -> str:
         """Writes the text as a whole file or, if `old` is given, in place of its one occurrence there."""
-        path = path.removeprefix(f"{self.task.workdir or '/workspace'}/").removeprefix(
-            "./"
-        )  # as in the shell
+        folder = self.task.workdir or "/workspace"  # as the model sees it in the shell
+        path = path.removeprefix(f"{folder}/").removeprefix("./")
         if old:
             before = self.workspace.read(path)
             if (count := before.count(old)) != 1:

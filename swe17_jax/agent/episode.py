@@ -1,4 +1,9 @@
-"""Plays an episode: sample a reply, run its calls, show the results, and compact when the context is full."""
+"""One episode, from the first prompt to the grade.
+
+The model replies, its tool calls run, and it is shown their results. When the context is nearly full it
+writes a summary, and goes on in a fresh context from the task and that summary. Each context becomes one
+segment of the episode. When the model submits or reaches a limit, its work is graded.
+"""
 
 import dataclasses
 import functools
@@ -6,10 +11,11 @@ from collections.abc import Callable
 
 from swe17_jax.agent.chat import Chat
 from swe17_jax.agent.config import AgentConfig
-from swe17_jax.agent.dialect import calls_of
-from swe17_jax.agent.session import Grader, Session
+from swe17_jax.agent.messages import calls_of
+from swe17_jax.agent.observations import Observation, Observer
+from swe17_jax.agent.recorder import SegmentRecorder
+from swe17_jax.agent.runner import EnvironmentRunner, Grader
 from swe17_jax.agent.tools import Call, ToolError
-from swe17_jax.agent.transcript import Transcript
 from swe17_jax.errors import SandboxError
 from swe17_jax.protocols import Sampler, Sandbox
 from swe17_jax.records import UNPARSEABLE, Episode, Grade, Stop, Task
@@ -17,122 +23,151 @@ from swe17_jax.records import UNPARSEABLE, Episode, Grade, Stop, Task
 
 @dataclasses.dataclass(frozen=True)
 class Agent:
-    config: AgentConfig  # as `limits.fit` leaves it
+    """Plays episodes, any number at once."""
+
+    config: AgentConfig  # with every limit worked out, by `limits.fit`
     chat: Chat
     sampler: Sampler
     open_sandbox: Callable[[Task], Sandbox]
     verify: Grader
 
-    @functools.cached_property
-    def room(self) -> tuple[int, int]:
-        return self.chat.room(self.config.observation_tokens)
-
     async def play(self, task: Task, seed: int, sampler: Sampler | None = None) -> Episode:
+        """Plays and grades one episode. If its sandbox breaks, its score is None."""
         play = _Play(self, task, seed, sampler or self.sampler)
-        messages, score = play.conversation.messages, None
         try:
             stop = await play.take_turns()
-            grade = Grade(0.0, "timeout")
-            if stop != Stop.TIME_LIMIT:
-                grade = await play.session.grade(self.verify, self.config.total_tool_s, messages)
-            score = grade.reward
+            grade = await play.grade(stop)
         except SandboxError as error:
-            grade, stop = Grade(0.0, str(error)), Stop.ERROR
+            stop, grade = Stop.ERROR, Grade(0.0, str(error))
         finally:
-            segments = play.transcript.close()
-            play.session.close()
-        return Episode(
-            segments,
-            score,
-            grade.reason,
-            stop,
-            play.turns,
-            play.session.tool_s,
-            play.summary_tokens,
-            grade.detail,
-            grade.diff,
-            messages,
-            [tool.schema for tool in self.chat.dialect.tools.values()],
-            unparseable=grade.reason in UNPARSEABLE or (score is not None and play.was_unparseable),
-        )
+            play.close()
+        return play.as_episode(stop, grade)
+
+    @functools.cached_property
+    def observer(self) -> Observer:
+        """Cuts tool output to fit. All episodes share it."""
+        return Observer(self.chat.renderer, self.config.observation_tokens)
 
 
 class _Play:
+    """One episode in progress."""
+
     def __init__(self, agent: Agent, task: Task, seed: int, sampler: Sampler) -> None:
-        self._agent, self._config, self._chat, self._task = agent, agent.config, agent.chat, task
-        self.conversation, self._stop_ids = self._chat.begin(task), self._chat.stop_ids(task)
-        self.transcript = Transcript(sampler, self.conversation, seed, continues=self._config.max_turns > 1)
-        self.session = Session(self._chat.environment, self._chat.tools, task, agent.open_sandbox)
-        self.turns = self.summary_tokens = self._observed = 0
-
-    @property
-    def _tokens_left(self) -> int:
-        total = self._config.total_tokens
-        return total - self.transcript.sampled if total else self._config.context
-
-    @property
-    def was_unparseable(self) -> bool:
-        """A plug-in's tools need change no file, so `no_code` alone does not show it."""
-        verdict = self.session.verdict
-        return verdict == "syntax_error" or (verdict == "no_code" and not self.session.has_called)
+        self.agent = agent
+        self.config = agent.config
+        self.task = task
+        self.stop_ids = agent.chat.stop_ids(task)
+        self.conversation = agent.chat.begin(task)
+        self.recorder = SegmentRecorder(sampler, self.conversation, seed, keep_context=agent.chat.has_tools)
+        self.runner = EnvironmentRunner(agent.chat.environment, agent.chat.tools, task, agent.open_sandbox)
+        self.turns = 0
+        self.summary_tokens = 0
+        self.observation_tokens = 0
 
     async def take_turns(self) -> Stop:
-        config, conversation = self._config, self.conversation
+        """The agent's loop. Returns why it ended."""
+        config, conversation = self.config, self.conversation
         while True:
-            most = min(config.max_tokens, config.context - len(conversation.tokens), self._tokens_left)
-            reply = await self.transcript.sample(most, self._stop_ids)
-            text = conversation.text_of(reply)
-            conversation.add_sampled(reply)
-            self.turns += 1
-            ended = reply[-1] in self._stop_ids
+            text, ended = await self.sample_reply()
             try:
-                calls, outputs = await self._act(text, ended)
+                calls, outputs = await self.run_calls(text, ended)
             except TimeoutError:
                 return Stop.TIME_LIMIT
-            if self.session.done:
-                return Stop.SUBMITTED
-            if self._tokens_left <= 0 or (self.turns == config.max_turns and not ended):
-                return Stop.TOKEN_LIMIT
-            if self.turns == config.max_turns:
-                return Stop.TURN_LIMIT
-            if stop := await self._observe(calls, outputs):
+            if stop := self.reason_to_stop(ended):
                 return stop
 
-    async def _act(self, text: str, ended: bool) -> tuple[list[Call], list[str]]:
+            observation = self.agent.observer.observe(calls, outputs)
+            self.observation_tokens += observation.length
+            if 0 < config.total_observation_tokens < self.observation_tokens:
+                return Stop.OBSERVATION_LIMIT
+
+            if self.has_room_after(observation):
+                conversation.add_observation(observation.messages)
+            elif config.compaction == "truncate":
+                conversation.add_observation(observation.messages)
+                conversation.truncate(conversation.turns_to_keep(config.context - config.max_tokens))
+            elif config.total_tokens and self.tokens_left <= config.summary_tokens:
+                return Stop.TOKEN_LIMIT
+            else:
+                await self.summarise(calls, outputs)
+
+    async def sample_reply(self) -> tuple[str, bool]:
+        """Returns the reply's text, and whether the model ended it before its token limit did."""
+        free = self.config.context - len(self.conversation.tokens)
+        reply = await self.recorder.sample(min(self.config.max_tokens, free, self.tokens_left), self.stop_ids)
+        text = self.conversation.text_of(reply)
+        self.conversation.add_sampled(reply)
+        self.turns += 1
+        return text, reply[-1] in self.stop_ids
+
+    async def run_calls(self, text: str, ended: bool) -> tuple[list[Call], list[str]]:
+        """Returns the reply's calls and their outputs. A malformed reply has no calls, and one error."""
         try:
-            calls = self._chat.calls(self._task, text, ended)
-            if self.turns < self._config.max_turns and not self._chat.has_room(calls, self._agent.room[0]):
+            calls = self.agent.chat.calls(self.task, text, ended)
+            if self.turns < self.config.max_turns and not self.agent.observer.can_answer(calls):
                 raise ToolError("your reply calls too many tools")
         except ToolError as error:
             return [], [f"Error: {error}"]
-        outputs = await self.session.call(calls, self._config.total_tool_s)
-        # As recorded, each has an id. A call too malformed to be recorded is answered as an error is.
+        outputs = await self.runner.call(calls, self.config.total_tool_s)
+        # The conversation's copies of the calls have ids, which their results must name.
         return calls_of(self.conversation.messages[-1]), outputs
 
-    async def _observe(self, calls: list[Call], outputs: list[str]) -> Stop | None:
-        """Leaves the conversation ready for the next reply, in this context or a new one."""
-        config, chat, conversation = self._config, self._chat, self.conversation
-        (room, room_asking), end = self._agent.room, len(chat.tokenizer.end_of_turn)
-        observation, length = chat.observation(calls, outputs, room - end)
-        self._observed += length
-        if 0 < config.total_observation_tokens < self._observed:
-            return Stop.OBSERVATION_LIMIT
-
-        unended = end * (conversation.tokens[-1] not in self._stop_ids)
-        after_next_reply = len(conversation.tokens) + unended + length + config.max_tokens
-        if config.compaction == "truncate":
-            conversation.add_observation(observation)
-            if after_next_reply > config.context:
-                conversation.truncate(conversation.turns_to_keep(config.context - config.max_tokens))
-        elif after_next_reply + room_asking + config.summary_tokens <= config.context:
-            conversation.add_observation(observation)
-        elif config.total_tokens and self._tokens_left <= config.summary_tokens:
+    def reason_to_stop(self, ended: bool) -> Stop | None:
+        if self.runner.done:
+            return Stop.SUBMITTED
+        if self.tokens_left <= 0:
             return Stop.TOKEN_LIMIT
-        else:  # the last check reserved room for this
-            observation, _ = chat.observation(calls, outputs, room_asking - end, ask_for_summary=True)
-            conversation.add_observation(observation, summary_next=True)
-            summary = await self.transcript.sample(config.summary_tokens, self._stop_ids)
-            self.summary_tokens += len(summary)
-            conversation.add_sampled(summary, config.compaction)
-            conversation.resume()
+        if self.turns == self.config.max_turns:
+            return Stop.TURN_LIMIT if ended else Stop.TOKEN_LIMIT
         return None
+
+    def has_room_after(self, observation: Observation) -> bool:
+        """Whether the context can hold the observation, one more turn, and a summary after that turn."""
+        config, tokens = self.config, self.conversation.tokens
+        needed = len(tokens) + observation.length + config.max_tokens
+        if tokens[-1] not in self.stop_ids:  # the reply was cut off, so its turn has yet to be closed
+            needed += len(self.agent.chat.tokenizer.end_of_turn)
+        if config.compaction != "truncate":
+            needed += self.agent.observer.room_asking_for_summary + config.summary_tokens
+        return needed <= config.context
+
+    async def summarise(self, calls: list[Call], outputs: list[str]) -> None:
+        """Self-compaction. The summary is sampled like any reply, so it is trained on too."""
+        observation = self.agent.observer.observe(calls, outputs, ask_for_summary=True)
+        self.conversation.add_observation(observation.messages, summary_next=True)
+        summary = await self.recorder.sample(self.config.summary_tokens, self.stop_ids)
+        self.summary_tokens += len(summary)
+        self.conversation.add_sampled(summary, self.config.compaction)
+        self.conversation.resume()
+
+    async def grade(self, stop: Stop) -> Grade:
+        if stop == Stop.TIME_LIMIT:
+            return Grade(0.0, "timeout")
+        messages = self.conversation.messages
+        return await self.runner.grade(self.agent.verify, self.config.total_tool_s, messages)
+
+    def close(self) -> None:
+        self.recorder.release()
+        self.runner.close()
+
+    def as_episode(self, stop: Stop, grade: Grade) -> Episode:
+        is_scored = stop != Stop.ERROR
+        return Episode(
+            segments=self.recorder.segments(),
+            score=grade.reward if is_scored else None,
+            reason=grade.reason,
+            stop=stop,
+            turns=self.turns,
+            tool_s=self.runner.tool_s,
+            summary_tokens=self.summary_tokens,
+            detail=grade.detail,
+            diff=grade.diff,
+            messages=self.conversation.messages,
+            tools=[tool.schema for tool in self.agent.chat.renderer.tools.values()],
+            unparseable=grade.reason in UNPARSEABLE or (is_scored and self.runner.was_unparseable),
+        )
+
+    @property
+    def tokens_left(self) -> int:
+        total = self.config.total_tokens
+        return total - self.recorder.sampled if total else self.config.context

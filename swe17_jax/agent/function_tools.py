@@ -25,6 +25,8 @@ _PYTEST = (
 
 
 class FunctionTools(Environment):
+    """Finds, shows, rewrites and tests one function at a time. The model reads the tools' docstrings."""
+
     tools = ("search", "read", "edit", "test", "submit")
 
     def __init__(self, task: Task, workspace: Workspace) -> None:
@@ -33,11 +35,13 @@ class FunctionTools(Environment):
 
     @classmethod
     def prompt(cls, task: Task) -> str:
+        """The task's prompt alone, with no list of files."""
         return task.prompt
 
     def search(self, name: str) -> str:
         """Finds a function."""
-        name, found = name.strip(), []
+        name = name.strip()
+        found = []
         for path in self.workspace.files():
             if path.endswith(".py") and not file_roles.is_test(path):
                 source = self.workspace.read(path)
@@ -45,12 +49,14 @@ class FunctionTools(Environment):
                     found += [(path, each) for each in functions.functions(source) if name in each]
         found = [(path, each) for path, each in found if each == name] or found
         lines = [f"{path} {each}" for path, each in found[:_MATCHES]]
-        more = [f"and {len(found) - _MATCHES} more"] * (len(found) > _MATCHES)
-        return "\n".join(lines + more) or "Nothing found."
+        if len(found) > _MATCHES:
+            lines.append(f"and {len(found) - _MATCHES} more")
+        return "\n".join(lines) or "Nothing found."
 
     def read(self, path: str, name: str) -> str:
         """Shows a function."""
-        source, name = self.workspace.read(path), name.strip()
+        source = self.workspace.read(path)
+        name = name.strip()
         if name not in functions.functions(source):
             raise ToolError(f"{path} has no function {name}")
         self._last_read = path, name
@@ -87,8 +93,8 @@ class FunctionTools(Environment):
 
 
 def failing_tests(task: Task) -> list[str]:
-    """Those of the task's field `failing` that the agent has, for pytest. With none, it runs them all."""
+    """Pytest's arguments for the tests in the task's `failing` field that are among the agent's files."""
     listed = task.extra.get("failing")
-    # Not their parameters, which pytest cannot always read back.
+    # Drop their parameters, which pytest cannot always read back.
     names = (str(test).partition("[")[0] for test in listed) if isinstance(listed, list) else ()
     return [f"./{name}" for name in dict.fromkeys(names) if name.partition("::")[0] in task.files]

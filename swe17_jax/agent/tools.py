@@ -24,6 +24,8 @@ class ToolError(InputError):
 
 @dataclasses.dataclass(frozen=True)
 class Call:
+    """One call of a tool, as parsed from a reply."""
+
     name: str
     arguments: Mapping[str, Any]
     id: str = ""  # in formats where a result names its call
@@ -35,12 +37,15 @@ class Signature:
     def __init__(self, schema: Schema) -> None:
         function = schema["function"]
         parameters = function.get("parameters") or {}
-        self.schema, self.name, self.description = schema, function["name"], function.get("description") or ""
+        self.schema = schema
+        self.name = function["name"]
+        self.description = function.get("description") or ""
         self.parameters: Mapping[str, Any] = parameters.get("properties") or {}
         self.required: list[str] = list(parameters.get("required") or ())
 
 
 def make_schema(name: str, description: str, properties: Mapping[str, Any], required: list[str]) -> Schema:
+    """A tool's schema in OpenAI's format."""
     parameters = {"type": "object", "properties": properties, "required": required}
     function = {"name": name, "description": description, "parameters": parameters}
     return {"type": "function", "function": function}
@@ -50,7 +55,7 @@ def _describe(annotation: Any) -> dict[str, Any] | None:
     """A parameter's JSON schema, spelled as transformers spells it. None if it can have none."""
     origin, inner = typing.get_origin(annotation), typing.get_args(annotation)
     if origin in (typing.Union, types.UnionType) and len(inner) == 2 and types.NoneType in inner:
-        described = _describe(inner[inner[0] is types.NoneType])
+        described = _describe(inner[1] if inner[0] is types.NoneType else inner[0])
         return described and described | {"nullable": True}
     if origin is list:
         items = _describe(inner[0]) if len(inner) == 1 else None
@@ -59,6 +64,8 @@ def _describe(annotation: Any) -> dict[str, Any] | None:
 
 
 class Tool(Signature):
+    """A method of an environment that the model may call."""
+
     def __init__(self, name: str, method: Callable[..., str]) -> None:
         description = inspect.getdoc(method) or ""
         require(description, f"the tool {name} has no docstring, which is all that the model is told of it")
@@ -76,7 +83,7 @@ class Tool(Signature):
         self._types = {p.name: p.annotation for p in parameters}
 
     def check(self, arguments: Mapping[str, Any]) -> dict[str, Any]:
-        """The arguments, as the method takes them."""
+        """Converts a call's arguments to the method's types, or raises ToolError."""
 
         def refuse(cause: object) -> ToolError:
             return ToolError(f"bad arguments for {self.name}: {cause}")
@@ -104,6 +111,7 @@ class Tool(Signature):
 
 
 def tools_of(environment: Any) -> dict[str, Tool]:
+    """The tools that an `Environment` class lists, by name."""
     for name in environment.tools:
         require(
             re.fullmatch(r"\w+", name) and inspect.isfunction(getattr(environment, name, None)),

@@ -10,12 +10,13 @@ from collections.abc import Hashable, Sequence
 from typing import Any
 
 from swe17_jax.agent import Environment
-from swe17_jax.agent.chat import ASK_FOR_SUMMARY, Chat
+from swe17_jax.agent.chat import Chat
 from swe17_jax.agent.config import AgentConfig
-from swe17_jax.agent.dialect import assistant
 from swe17_jax.agent.episode import Agent
 from swe17_jax.agent.limits import fit
+from swe17_jax.agent.messages import ASK_FOR_SUMMARY, assistant
 from swe17_jax.agent.tools import Call
+from swe17_jax.agent.trajectories import as_row
 from swe17_jax.config import MISTAKE_RATE
 from swe17_jax.curation.demonstration_moves import Fix, Move, script
 from swe17_jax.curation.journal import Journal
@@ -25,7 +26,6 @@ from swe17_jax.parallel import in_threads
 from swe17_jax.presets.scripted import as_samples
 from swe17_jax.progress import bar, say
 from swe17_jax.records import SUCCESS, Grade, Node, Request, Samples, Submission, Task, as_text
-from swe17_jax.report.episodes import as_row
 from swe17_jax.run.plugin import source_digest
 from swe17_jax.sandbox import SandboxConfig, check_sandbox, open_sandbox, usable_cores
 from swe17_jax.sandbox.workspace import at_start, originals
@@ -37,21 +37,23 @@ class _Player:
 
     def __init__(self, chat: Chat, moves: Sequence[Move]) -> None:
         self._chat, self._moves = chat, collections.deque(moves)
-        self._asking = len(chat.dialect.after_reply([], [{"role": "user", "content": ASK_FOR_SUMMARY}], True))
+        self._asking = len(
+            chat.renderer.after_reply([], [{"role": "user", "content": ASK_FOR_SUMMARY}], True)
+        )
         self.played: list[Move | None] = []  # for each reply; None for a summary
 
     async def generate(self, request: Request) -> Samples:
         require(self._moves, "submit does not end the episode")
-        move, dialect = self._moves[0], self._chat.dialect
-        if ASK_FOR_SUMMARY in dialect.tokenizer.decode(request.prompt[-self._asking :]):
+        move, renderer = self._moves[0], self._chat.renderer
+        if ASK_FOR_SUMMARY in renderer.tokenizer.decode(request.prompt[-self._asking :]):
             if move.recall:  # once only: what it shows may fill the context again
                 self._moves[0] = dataclasses.replace(move, recall=None)
                 self._moves.appendleft(Move(move.recall, move.summary))
             self.played.append(None)
-            ids = dialect.tokenizer.reply(move.summary)
+            ids = renderer.tokenizer.reply(move.summary)
             return as_samples(ids[: request.max_tokens])
         call_id = f"functions.{move.call.name}:{sum(map(bool, self.played))}"
-        ids = dialect.to_ids(assistant("", [Call(move.call.name, move.call.arguments, call_id)]))
+        ids = renderer.to_ids(assistant("", [Call(move.call.name, move.call.arguments, call_id)]))
         require(len(ids) <= request.max_tokens, "a reply is longer than --agent.max_tokens")
         self.played.append(self._moves.popleft())
         return as_samples(ids)
@@ -95,7 +97,7 @@ def _demonstrate(
     if episode.score is None:
         raise SandboxError(episode.reason)
     require(episode.score >= SUCCESS, f"it scores {episode.score:g} ({episode.reason}; stop: {episode.stop})")
-    row = as_row(task.id, episode, chat.dialect.thinking)
+    row = as_row(task.id, episode, chat.renderer.thinking)
     messages = row["messages"]
     replies = (i for i, m in enumerate(messages) if m["role"] == "assistant" and not m.get("given"))
     for i, move in zip(replies, player.played, strict=True):

@@ -5,10 +5,10 @@ import re
 import numpy as np
 
 from swe17_jax.agent import Environment, Task, ToolError
-from swe17_jax.agent.chat import ASK_FOR_SUMMARY, Chat
+from swe17_jax.agent.chat import ToolChat
 from swe17_jax.agent.config import AgentConfig
-from swe17_jax.agent.dialect import BEFORE_SUMMARY
-from swe17_jax.agent.formats import fenced_manual
+from swe17_jax.agent.messages import ASK_FOR_SUMMARY, BEFORE_SUMMARY
+from swe17_jax.agent.tool_calls import fenced_manual
 from swe17_jax.agent.tools import tools_of
 from swe17_jax.config import preset
 from swe17_jax.distributed.config import DeviceConfig
@@ -75,6 +75,6 @@ def model_files() -> dict[str, bytes]:
 def warm_start(files: dict[str, bytes], seed: int, devices: DeviceConfig) -> Params:
     say("Warm-starting a small model on demonstrations whose summaries keep entries at random")
     limits: AgentConfig = preset("long").agent  # whatever the run's, so that ablations start alike
-    chat = Chat(Tokenizer(files), LogReader, one_turn=False)
+    chat = ToolChat(Tokenizer(files), LogReader)
     examples = demonstrate(limits, chat, demonstrator, log_tasks()[0])
     return small_model.teach(files, examples, WARM_START_STEPS, 32, seed, devices)

@@ -1,6 +1,6 @@
 """The tiny preset's model and warm start."""
 
-from swe17_jax.agent.repair import brief, demonstration
+from swe17_jax.agent.one_turn import demonstration, one_turn_prompt
 from swe17_jax.distributed.config import DeviceConfig
 from swe17_jax.model.transformer import Params
 from swe17_jax.presets import small_model
@@ -13,7 +13,7 @@ WARM_START_STEPS = 300
 
 
 def model_files() -> dict[str, bytes]:
-    texts = (f"user\n{brief(task).request}\nassistant\n" for task in arithmetic_tasks()[0])
+    texts = (f"user\n{one_turn_prompt(task).request}\nassistant\n" for task in arithmetic_tasks()[0])
     return small_model.model_files(texts, vocab_size=512)
 
 

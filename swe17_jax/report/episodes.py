@@ -3,7 +3,7 @@
 import re
 import textwrap
 from collections.abc import Iterator
-from typing import Any, NamedTuple
+from typing import NamedTuple
 
 import numpy as np
 
@@ -33,21 +33,6 @@ def headline(episode: Episode, reward: float | None = None) -> str:
         f"{episode.length} tokens, {episode.tool_s:.2f} s in tools, {len(episode.segments) - 1} compactions; "
         f"{_versions(versions)}"
     )
-
-
-def as_row(task_id: str, episode: Episode, thinking: bool) -> dict[str, Any]:
-    """A line of an episodes file, which `sft` reads."""
-    return {
-        "id": task_id,
-        "reward": episode.score,
-        "reason": episode.reason,
-        "detail": episode.detail,
-        "diff": episode.diff,
-        "stop": episode.stop.value,
-        "thinking": thinking,
-        "tools": list(episode.tools),
-        "messages": list(episode.messages),
-    }
 
 
 def verdict(episode: Episode) -> list[tuple[str, str]]:

@@ -12,6 +12,7 @@ from flax.traverse_util import flatten_dict
 from swe17_jax.agent.chat import Chat
 from swe17_jax.agent.config import AgentConfig
 from swe17_jax.agent.limits import fit
+from swe17_jax.agent.trajectories import as_row
 from swe17_jax.config import PLUGIN_HELP, PRESET_HELP, PRETRAINED_PRESETS, with_preset
 from swe17_jax.curation.journal import Journal
 from swe17_jax.distributed.config import DeviceConfig
@@ -23,7 +24,6 @@ from swe17_jax.options import option, override, section
 from swe17_jax.progress import say
 from swe17_jax.recipe.sampling import SamplingConfig
 from swe17_jax.records import Grade, Group, Submission, Task
-from swe17_jax.report.episodes import as_row
 from swe17_jax.report.scores import summarise
 from swe17_jax.rollout.play import Result, evaluate
 from swe17_jax.run.builtin import preset_tasks

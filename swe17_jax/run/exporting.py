@@ -27,7 +27,7 @@ from swe17_jax.store.results import read_run
 from swe17_jax.store.versions import History, Manifest, is_done
 from swe17_jax.sync.parts import host_memory
 from swe17_jax.sync.subscriber import Subscriber
-from swe17_jax.tokenizer.text import read_settings
+from swe17_jax.tokenizer.files import read_settings
 
 _POLL_S = 0.5
 _LINGER_S = 600  # after a run's end, for a host that takes up the last version before it leaves

@@ -5,11 +5,12 @@ import itertools
 import json
 from collections.abc import Iterator
 
+from swe17_jax.agent.trajectories import as_row
 from swe17_jax.errors import require
 from swe17_jax.options import option
 from swe17_jax.protocols import Store
 from swe17_jax.records import Episode
-from swe17_jax.report.episodes import as_row, headline, plain, transcript
+from swe17_jax.report.episodes import headline, plain, transcript
 from swe17_jax.run.stored import read_model_files
 from swe17_jax.store import documents, layout
 from swe17_jax.store.backends import RUN_DIR_HELP, open_store

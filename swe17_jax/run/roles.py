@@ -158,9 +158,9 @@ def make_host(store: Store, run: StoredRun, cache: Cache | None = None) -> Host:
     )
     chat = run.chat()
     check_plugin(run.fingerprints, config)
-    if run.limits.max_turns == 1 and chat.environment.tools != tuple(chat.tools):
+    if not chat.has_tools and chat.environment.tools != tuple(chat.tools):
         say("Warning: with --agent.max_turns=1 the model is offered none of the plug-in's tools")
-    if config.plugin and run.limits.max_turns > 1:  # the trainer may have measured the prompts without it
+    if config.plugin and chat.has_tools:  # the trainer may have measured the prompts without it
         fit(run.limits, chat, run.tasks + run.eval_tasks, config_of(run.files).max_positions)
     player = make_player(
         run.files,

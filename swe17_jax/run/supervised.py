@@ -106,7 +106,7 @@ def _solve(tasks: Sequence[Task], config: SftConfig, tokenizer: Tokenizer, journ
         require(task.has_solution, f"{config.data}: task {task.id!r} has no solution to learn from")
     agent, environment = config.agent, environment_for(config.plugin, config.agent)
     rows = []
-    if agent.max_turns == 1:
+    if not Chat.kind(agent).has_tools:
         chat = Chat.of(tokenizer, environment, agent)
         replies = [as_one_turn(task, chat, config.context) for task in tasks]
         rows = [{"id": task.id, **reply} for task, reply in zip(tasks, replies, strict=True) if reply]

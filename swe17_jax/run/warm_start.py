@@ -4,6 +4,7 @@ import dataclasses
 import random
 from collections.abc import Sequence
 
+from swe17_jax.agent.chat import Chat
 from swe17_jax.caches import cache_folder
 from swe17_jax.config import RunConfig
 from swe17_jax.curation.demonstrations import demonstrate
@@ -24,7 +25,9 @@ from swe17_jax.train.sft_data import Encoder
 def warm_start(config: RunConfig, files: dict[str, bytes], tasks: Sequence[Task]) -> Params:
     """Each stage resumes. The result stays in the cache, for every run that would start from the same."""
     require(world.size() == 1, "a warm start is made by one process; on a pod, make it with `swe17 sft`")
-    require(config.agent.max_turns > 1, "a warm start teaches tools, so --agent.max_turns must be above 1")
+    require(
+        Chat.kind(config.agent).has_tools, "a warm start teaches tools, so --agent.max_turns must be above 1"
+    )
     warm, model, tokenizer = config.warm_start, hub.config_of(files), Tokenizer(files)
     params = hub.fetch_params(config.model, model)
     solvable = [task for task in tasks if task.has_solution]

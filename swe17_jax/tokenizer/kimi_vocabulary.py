@@ -12,8 +12,10 @@ from tokenizers import decoders, models, pre_tokenizers
 from swe17_jax.errors import InputError, require
 
 # The file holds neither the pattern that splits text into words nor the number of control tokens after it.
-_UPPER, _LOWER = (rf"[{case}\p{{Lm}}\p{{Lo}}\p{{M}}&&[^\p{{Han}}]]" for case in (r"\p{Lu}\p{Lt}", r"\p{Ll}"))
-_LEAD, _SUFFIX = r"[^\r\n\p{L}\p{N}]?", "(?i:'s|'t|'re|'ve|'m|'ll|'d)?"
+_UPPER = r"[\p{Lu}\p{Lt}\p{Lm}\p{Lo}\p{M}&&[^\p{Han}]]"
+_LOWER = r"[\p{Ll}\p{Lm}\p{Lo}\p{M}&&[^\p{Han}]]"
+_LEAD = r"[^\r\n\p{L}\p{N}]?"
+_SUFFIX = "(?i:'s|'t|'re|'ve|'m|'ll|'d)?"
 _WORDS = (
     rf"\p{{Han}}+|{_LEAD}{_UPPER}*{_LOWER}+{_SUFFIX}|{_LEAD}{_UPPER}+{_LOWER}*{_SUFFIX}"
     r"|\p{N}{1,3}| ?[^\s\p{L}\p{N}]+[\r\n]*|\s*[\r\n]+|\s+(?!\S)|\s+"
@@ -32,7 +34,7 @@ class _Added(msgspec.Struct):
 
 
 def convert(data: bytes, settings: Mapping[str, Any]) -> tokenizers.Tokenizer:
-    """From the bytes of tiktoken.model and the contents of tokenizer_config.json."""
+    """Builds the tokenizer from the bytes of tiktoken.model and the contents of tokenizer_config.json."""
     code = str(settings.get("auto_map") or "")
     require(
         not code or "tokenization_kimi." in code or "tokenization_moonshot." in code,
@@ -94,7 +96,7 @@ def _read_ranks(data: bytes) -> dict[str, int]:
 
 
 def _control_tokens(settings: Mapping[str, Any], first: int) -> list[_Added]:
-    """Those of the ids from `first` on."""
+    """The control tokens, whose ids start at `first`."""
     source = "added_tokens_decoder in the model's tokenizer_config.json"
     try:
         named = msgspec.convert(settings.get("added_tokens_decoder", {}), dict[int, _Added], str_keys=True)

@@ -7,11 +7,13 @@ from collections.abc import Iterator, Sequence
 from pathlib import Path
 from typing import Any
 
-from swe17_jax.agent.chat import Chat, with_system
+from swe17_jax.agent.chat import Chat
 from swe17_jax.agent.config import AgentConfig
-from swe17_jax.agent.dialect import Dialect, assistant
-from swe17_jax.agent.repair import brief
-from swe17_jax.agent.trajectories import read_messages, read_tools, replay
+from swe17_jax.agent.messages import assistant, with_system
+from swe17_jax.agent.one_turn import one_turn_prompt
+from swe17_jax.agent.renderer import renderer_for
+from swe17_jax.agent.sequences import to_sequences
+from swe17_jax.agent.trajectories import read_messages, read_tools
 from swe17_jax.errors import InputError, require
 from swe17_jax.jsonl import naming, read_json, read_jsonl
 from swe17_jax.progress import bar, say
@@ -80,10 +82,10 @@ def as_one_turn(task: Task, chat: Chat, context: int) -> Row | None:
     """The reply that writes a task's solution. None if that needs tools, or would not fit."""
     if task.image or task.files_patch or task.solution_patch or task.solution_command or not task.solution:
         return None
-    words = brief(task)
+    words = one_turn_prompt(task)
     if task.solution.keys() - set(words.paths) or not chat.may_fit(task, context):
         return None
-    reply = assistant(words.opening + words.answer(task.solution)) | {"prefix": chat.prefix(task)}
+    reply = assistant(words.prefix + words.answer(task.solution)) | {"prefix": chat.prefix(task)}
     conversation = chat.begin(task)
     fits = len(conversation.tokens) + len(conversation.ids_of(reply)) <= context
     return {"messages": [*chat.opening(task), reply]} if fits else None
@@ -132,18 +134,16 @@ class Encoder:
         require(given, 'a row needs "messages", or "prompt" and "completion", or to be a task')
         messages = with_system(read_messages(given), self.agent.system)
         thinking = self.agent.thinking or row.get("thinking") is True
-        one_turn = any("prefix" in message for message in messages)
-        dialect = Dialect(
-            self.tokenizer, read_tools(row.get("tools") or row.get("functions")), thinking, one_turn
-        )
-        replayed = replay(messages, dialect, self.context)
-        self.counts["split"] += replayed.was_split
-        self.counts["too_long"] += replayed.replies_too_long
+        tools = read_tools(row.get("tools") or row.get("functions"))
+        renderer = renderer_for(messages, self.tokenizer, tools, thinking)
+        tokenized = to_sequences(messages, renderer, self.context)
+        self.counts["split"] += tokenized.was_split
+        self.counts["too_long"] += tokenized.replies_too_long
         written = (m for m in messages if m["role"] == "assistant" and "token_ids" not in m)
         self.counts["thoughts"] += (
-            0 if dialect.thinks else sum(bool(dialect.thought_of(m)[0]) for m in written)
+            0 if renderer.thinks else sum(bool(renderer.thought_of(m)[0]) for m in written)
         )
-        for tokens, positions in replayed.sequences:
+        for tokens, positions in tokenized.sequences:
             yield from_sequence(tokens, positions)
 
 

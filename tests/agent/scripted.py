@@ -7,10 +7,11 @@ import functools
 import numpy as np
 
 from swe17_jax.agent import Environment
-from swe17_jax.agent.chat import ASK_FOR_SUMMARY, Chat
+from swe17_jax.agent.chat import Chat
 from swe17_jax.agent.config import AgentConfig
 from swe17_jax.agent.episode import Agent
 from swe17_jax.agent.limits import fit
+from swe17_jax.agent.messages import ASK_FOR_SUMMARY
 from swe17_jax.records import Case, Samples, Task
 from swe17_jax.rollout.grader import Grader
 from swe17_jax.sandbox import SandboxConfig, open_sandbox

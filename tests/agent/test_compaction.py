@@ -10,8 +10,7 @@ import pytest
 from flax.traverse_util import flatten_dict
 
 from swe17_jax.agent import Environment
-from swe17_jax.agent.chat import ASK_FOR_SUMMARY
-from swe17_jax.agent.dialect import BEFORE_SUMMARY
+from swe17_jax.agent.messages import ASK_FOR_SUMMARY, BEFORE_SUMMARY
 from swe17_jax.config import OptimizerConfig
 from swe17_jax.engine.config import EngineConfig
 from swe17_jax.engine.native.engine import JaxEngine

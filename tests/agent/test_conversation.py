@@ -13,12 +13,12 @@ import numpy as np
 import pytest
 import tokenizers
 
-from swe17_jax.agent import Environment, formats
-from swe17_jax.agent.chat import ASK_FOR_SUMMARY
+from swe17_jax.agent import Environment, tool_calls
 from swe17_jax.agent.config import AgentConfig
+from swe17_jax.agent.messages import ASK_FOR_SUMMARY
 from swe17_jax.agent.tools import Call, tools_of
+from swe17_jax.agent.trajectories import as_row
 from swe17_jax.presets.scripted import as_samples
-from swe17_jax.report.episodes import as_row
 from swe17_jax.tokenizer.text import Tokenizer
 from swe17_jax.train.sft_data import Encoder
 from tests.agent.scripted import FIXED, TASK, make_agent, play
@@ -268,8 +268,8 @@ def test_any_call_that_is_written_as_a_code_block_parses_back():
                 ("echo", {"text": text(), "times": np.arange(rng.randrange(3)).tolist()}),
             ]
         )
-        block = formats.write_fenced(tools, Call(name, arguments))
-        (parsed,) = formats.fenced(tools, block)
+        block = tool_calls.write_fenced(tools, Call(name, arguments))
+        (parsed,) = tool_calls.fenced(tools, block)
         assert (parsed.name, tools[name].check(parsed.arguments)) == (name, arguments)
         plain += not block.partition("\n")[0].endswith(" --json")
     assert plain > 1500

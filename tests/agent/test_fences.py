@@ -3,8 +3,8 @@
 import pytest
 
 from swe17_jax.agent import Environment, ToolError
-from swe17_jax.agent.formats import fenced, qwen_coder
-from swe17_jax.agent.repair import Brief
+from swe17_jax.agent.one_turn import OneTurnPrompt
+from swe17_jax.agent.tool_calls import fenced, qwen_coder
 from swe17_jax.agent.tools import tools_of
 from tests.agent.scripted import SUBMIT, play
 
@@ -32,7 +32,10 @@ def test_a_file_that_holds_a_block():
     with pytest.raises(ToolError, match="not closed"):
         body(f"```edit a.md\n{NAMED}\n")
     reply = f"a.md\n```\n{NAMED}\n```\n\nb.py\n```\nx\n```"
-    assert Brief("", "", "```", ("a.md", "b.py")).edits(reply) == {"a.md": f"{NAMED}\n", "b.py": "x\n"}
+    assert OneTurnPrompt("", "", "```", ("a.md", "b.py")).edits(reply) == {
+        "a.md": f"{NAMED}\n",
+        "b.py": "x\n",
+    }
 
 
 def test_imagined_output_after_a_whole_command_is_ignored():

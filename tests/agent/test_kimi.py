@@ -7,9 +7,10 @@ import pytest
 import tokenizers
 
 from swe17_jax.agent import Environment
-from swe17_jax.agent.chat import ASK_FOR_SUMMARY, Chat
-from swe17_jax.agent.formats import fenced_manual
-from swe17_jax.agent.repair import brief, demonstration
+from swe17_jax.agent.chat import OneTurnChat
+from swe17_jax.agent.messages import ASK_FOR_SUMMARY
+from swe17_jax.agent.one_turn import demonstration, one_turn_prompt
+from swe17_jax.agent.tool_calls import fenced_manual
 from swe17_jax.agent.tools import tools_of
 from swe17_jax.records import Stop
 from swe17_jax.tokenizer.text import Tokenizer
@@ -78,11 +79,11 @@ def test_one_turn_is_answered_outside_any_thought(name, task):
     played = play(answer, tokenizer=tokenizer, task=task, max_turns=1)
     assert played.outcome == SOLVED and list(played.sampler.requests[0].prompt) == prompt
     closed = "<think></think>" if name in OPENINGS else ""
-    assert tokenizer.decode(prompt).endswith(ASSISTANT + closed + brief(task).opening)
+    assert tokenizer.decode(prompt).endswith(ASSISTANT + closed + one_turn_prompt(task).prefix)
 
 
 def test_one_turn_writes_no_file_that_was_only_thought_of():
-    chat = Chat(kimi("k2-thinking"), Environment, one_turn=True)
+    chat = OneTurnChat(kimi("k2-thinking"), Environment)
     reply = "<think>\nother.py\n```\nx\n```\n</think>calc.py\n```\ny\n```"
     assert [c.arguments for c in chat.calls(TWO_FILES, reply, False)] == [{"path": "calc.py", "text": "y\n"}]
     assert chat.calls(TASK, "<think>\n```", False)[0].arguments["text"] == "<think>\n"

@@ -5,10 +5,10 @@ import json
 import pytest
 
 from swe17_jax.agent import Environment, limits
-from swe17_jax.agent.chat import Chat
+from swe17_jax.agent.chat import OneTurnChat
 from swe17_jax.agent.config import AgentConfig
 from swe17_jax.agent.episode import Agent
-from swe17_jax.agent.repair import brief, demonstration
+from swe17_jax.agent.one_turn import demonstration, one_turn_prompt
 from swe17_jax.errors import InputError, SandboxError
 from swe17_jax.records import Case, Grade, Stop, as_text
 from swe17_jax.sandbox import SandboxConfig, open_sandbox
@@ -38,7 +38,7 @@ TASKS = {
 
 
 def fit(config, tokenizer, *rest):
-    return limits.fit(config, Chat(tokenizer, Environment, one_turn=True), *rest)
+    return limits.fit(config, OneTurnChat(tokenizer, Environment), *rest)
 
 
 def play(tokens, task=TASK, *, config=CONFIG, tokenizer=TOKENIZER, error=None):
@@ -51,7 +51,7 @@ def play(tokens, task=TASK, *, config=CONFIG, tokenizer=TOKENIZER, error=None):
             raise error
         return Grade(1.0, "passed") if edits == task.solution else Grade(0.0, "wrong")
 
-    chat = Chat(tokenizer, Environment, one_turn=True)
+    chat = OneTurnChat(tokenizer, Environment)
     agent = Agent(config, chat, engine, lambda task: open_sandbox(SandboxConfig()), grade)
     episode = asyncio.run(agent.play(task, seed=7))
     (request,) = engine.requests
@@ -121,7 +121,7 @@ def test_a_demonstration_writes_the_solution_and_fits(name, files):
     task, tokenizer = TASKS[name], Tokenizer(files())
     prompt, reply = demonstration(tokenizer, task)
     text = tokenizer.decode(prompt + reply).removeprefix(tokenizer.decode(prompt))
-    assert brief(task).edits(text) == task.solution
+    assert one_turn_prompt(task).edits(text) == task.solution
     episode, request, graded = play(
         reply, task, tokenizer=tokenizer, config=fit(AgentConfig(), tokenizer, [task], 1024)
     )
@@ -130,7 +130,7 @@ def test_a_demonstration_writes_the_solution_and_fits(name, files):
 
 
 def test_of_several_files_only_the_tasks_own_are_replaced():
-    words = brief(TASKS["several files"])
+    words = one_turn_prompt(TASKS["several files"])
     blocks = {
         "**calc.py**": FIXED,
         "../calc.py": "a\n",

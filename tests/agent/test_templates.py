@@ -14,8 +14,9 @@ import jinja2.sandbox
 import pytest
 import tokenizers
 
-from swe17_jax.agent import Environment, ToolError, formats
-from swe17_jax.agent.chat import Chat
+from swe17_jax.agent import Environment, ToolError, tool_calls
+from swe17_jax.agent.chat import ToolChat
+from swe17_jax.agent.messages import as_message_call
 from swe17_jax.agent.tools import Call, tools_of
 from swe17_jax.tokenizer.text import Tokenizer
 from tests.agent.scripted import FIX, SUBMIT, TASK, play
@@ -93,7 +94,11 @@ FIRST = [{"role": "user", "content": Environment.prompt(TASK)}]
 
 
 def calling(calls):
-    return {"role": "assistant", "content": "Next.", "tool_calls": list(map(formats.as_message_call, calls))}
+    return {
+        "role": "assistant",
+        "content": "Next.",
+        "tool_calls": list(map(as_message_call, calls)),
+    }
 
 
 def written(both, calls):
@@ -106,12 +111,12 @@ def written(both, calls):
 @each(NATIVE)
 def test_the_first_prompt_equals_transformers(both):
     ours, render = both
-    assert Chat(ours, Environment, one_turn=False).start(TASK) == render(FIRST)
+    assert ToolChat(ours, Environment).start(TASK) == render(FIRST)
 
 
 @each(NATIVE)
 def test_rendered_calls_parse_back(both):
-    calls = Chat(both[0], Environment, one_turn=False).calls(TASK, written(both, CALLS), ended=True)
+    calls = ToolChat(both[0], Environment).calls(TASK, written(both, CALLS), ended=True)
     assert [(c.name, c.arguments) for c in calls] == [(c.name, c.arguments) for c in CALLS]
 
 
@@ -158,7 +163,7 @@ def test_a_format_that_we_cannot_read_gets_fenced_commands(both):
     played = play(FIX, SUBMIT, tokenizer=ours)
     request = {
         "role": "user",
-        "content": f"{formats.fenced_manual(tools_of(Environment))}\n\n{FIRST[0]['content']}",
+        "content": f"{tool_calls.fenced_manual(tools_of(Environment))}\n\n{FIRST[0]['content']}",
     }
     turn = [{"role": "assistant", "content": FIX}, {"role": "user", "content": "Wrote calc.py."}]
     first, second = (list(r.prompt) for r in played.sampler.requests)
@@ -168,7 +173,7 @@ def test_a_format_that_we_cannot_read_gets_fenced_commands(both):
 
 def test_a_closing_tag_inside_a_qwen_argument_is_text():
     call = {"name": "bash", "arguments": {"command": "echo\n</tool_call>"}}
-    assert formats.qwen(f"<tool_call>\n{json.dumps(call)}\n</tool_call>") == [Call(**call)]
+    assert tool_calls.qwen(f"<tool_call>\n{json.dumps(call)}\n</tool_call>") == [Call(**call)]
 
 
 def test_any_text_parses_or_raises_a_tool_error():
@@ -186,7 +191,12 @@ def test_any_text_parses_or_raises_a_tool_error():
     rng, tools, parsed = random.Random(0), tools_of(Environment), 0
     for _ in range(20_000):
         text = "".join(rng.choices(pieces, k=rng.randrange(12)))
-        for parser in (formats.qwen, formats.qwen_coder, formats.kimi, lambda t: formats.fenced(tools, t)):
+        for parser in (
+            tool_calls.qwen,
+            tool_calls.qwen_coder,
+            tool_calls.kimi,
+            lambda t: tool_calls.fenced(tools, t),
+        ):
             try:
                 parsed += len([tools["bash"].check(call.arguments) for call in parser(text)])
             except ToolError:

@@ -6,7 +6,7 @@ import huggingface_hub
 import pytest
 
 from swe17_jax.agent import Environment
-from swe17_jax.agent.chat import Chat
+from swe17_jax.agent.chat import OneTurnChat
 from swe17_jax.agent.config import AgentConfig
 from swe17_jax.agent.limits import fit
 from swe17_jax.commands import COMMANDS
@@ -160,7 +160,7 @@ def test_a_flag_file_as_windows_saves_it(start, tmp_path):
 
 def test_a_solution_that_cannot_fit_a_reply_gets_a_warning(capsys):
     tokenizer, tasks = Tokenizer(byte_tokenizer_files()), load_tasks("good")
-    chat = Chat(tokenizer, Environment, one_turn=True)
+    chat = OneTurnChat(tokenizer, Environment)
     roomy = fit(AgentConfig(), chat, tasks, 1024)
     assert capsys.readouterr().err == ""
     fit(AgentConfig(context=roomy.context - roomy.max_tokens + 5), chat, tasks, 1024)

@@ -8,8 +8,8 @@ import pytest
 
 from swe17_jax.agent import Environment
 from swe17_jax.agent.config import AgentConfig
-from swe17_jax.agent.dialect import calls_of
 from swe17_jax.agent.function_tools import FunctionTools
+from swe17_jax.agent.messages import calls_of
 from swe17_jax.curation.demonstration_moves import Fix, script
 from swe17_jax.curation.demonstrations import demonstrate
 from swe17_jax.curation.journal import Journal

@@ -8,7 +8,7 @@ import shutil
 
 import pytest
 
-from swe17_jax.agent.chat import ASK_FOR_SUMMARY
+from swe17_jax.agent.messages import ASK_FOR_SUMMARY
 from swe17_jax.options import flatten
 from swe17_jax.presets import long
 from swe17_jax.presets.long_tasks import log_tasks

@@ -11,9 +11,9 @@ from pathlib import Path
 
 import pytest
 
-from swe17_jax.agent.chat import ASK_FOR_SUMMARY
-from swe17_jax.agent.formats import fenced_manual
 from swe17_jax.agent.function_tools import FunctionTools
+from swe17_jax.agent.messages import ASK_FOR_SUMMARY
+from swe17_jax.agent.tool_calls import fenced_manual
 from swe17_jax.agent.tools import tools_of
 from swe17_jax.model import load_model
 from swe17_jax.model.hf import hub

@@ -7,7 +7,8 @@ import random
 import pytest
 
 from swe17_jax.errors import InputError
-from swe17_jax.tokenizer.text import Tokenizer, portable_files
+from swe17_jax.tokenizer.files import portable_files
+from swe17_jax.tokenizer.text import Tokenizer
 from tests.support.checkpoints import byte_tokenizer_files
 from tests.support.kimi import PATTERN, PIECES, TEMPLATES, control_ids, kimi_files, random_text, trained_ranks
 

@@ -19,7 +19,7 @@ from swe17_jax.model.hf.shards import INDEX, WEIGHTS
 from swe17_jax.model.transformer import Params, count_parameters
 from swe17_jax.progress import bar
 from swe17_jax.records import Needs
-from swe17_jax.tokenizer.text import portable_files, read_settings
+from swe17_jax.tokenizer.files import portable_files, read_settings
 
 ONE_FILE = 2_500_000_000  # parameters; a larger model gets a file for each layer
 _PARTIAL = ".partial"

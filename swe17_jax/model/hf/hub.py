@@ -22,7 +22,7 @@ from swe17_jax.model.hf.shards import INDEX, WEIGHTS, shard_names
 from swe17_jax.model.transformer import Params, Transformer, to_logits
 from swe17_jax.parallel import in_threads
 from swe17_jax.progress import say
-from swe17_jax.tokenizer.text import read_settings
+from swe17_jax.tokenizer.files import read_settings
 
 # All of a model but its weights. A run stores these, and an export writes them back.
 MODEL_FILES = (

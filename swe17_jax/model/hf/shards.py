@@ -13,7 +13,7 @@ import safetensors
 from swe17_jax.errors import InputError, require
 from swe17_jax.model.hf.quantization import FP8, INT4, PER_WORD, Quantization, scaled, unpack_int4
 from swe17_jax.progress import bar
-from swe17_jax.tokenizer.text import read_settings
+from swe17_jax.tokenizer.files import read_settings
 
 WEIGHTS = "model.safetensors"
 INDEX = "model.safetensors.index.json"

@@ -9,7 +9,7 @@ import threading
 from collections.abc import Awaitable, Callable, Mapping, Sequence
 from typing import TypeVar
 
-from swe17_jax.agent.conduct import misconduct
+from swe17_jax.agent.cheating import git_history_cheat
 from swe17_jax.agent.environment import Environment
 from swe17_jax.agent.tools import Call, Tool, ToolError
 from swe17_jax.errors import InputError, SandboxError
@@ -24,7 +24,7 @@ Grader = Callable[[Task, Submission], Awaitable[Grade]]
 
 
 class _Thread:
-    """A daemon, unlike a pool's, so that a plug-in that hangs cannot keep the process from exiting."""
+    """A one-thread executor. Its thread is a daemon, so a plug-in that hangs cannot block the exit."""
 
     def __init__(self) -> None:
         self._jobs: queue.SimpleQueue[tuple[Callable, concurrent.futures.Future] | None] = queue.SimpleQueue()
@@ -48,8 +48,8 @@ class _Thread:
                     future.set_exception(error)
 
 
-class Session:
-    """Its methods raise SandboxError if the sandbox breaks, or a plug-in does."""
+class EnvironmentRunner:
+    """Calls an episode's tools and its reward. Raises SandboxError if the sandbox or a plug-in breaks."""
 
     def __init__(
         self,
@@ -58,22 +58,30 @@ class Session:
         task: Task,
         open_sandbox: Callable[[Task], Sandbox],
     ) -> None:
-        self._kind, self._tools, self._task = kind, tools, task
+        self._kind = kind
+        self._tools = tools
+        self._task = task
         self._workspace = Workspace(task, open_sandbox)
         self._thread = _Thread()
         self._made: Environment | None = None
         self._closed = False
         self._in_tools = Stopwatch()
+        self._verdict = ""  # the verifier's reason, before a plug-in can change it
+        self._has_called = False  # whether any tool but submit was called with valid arguments
         self.tool_s = 0.0
-        self.verdict = ""  # the verifier's reason, whatever a plug-in makes of it
-        self.has_called = False  # a tool besides submit, with arguments that it takes
 
     @property
     def done(self) -> bool:
+        """Whether a tool has ended the episode."""
         return self._made is not None and self._made.done
 
+    @property
+    def was_unparseable(self) -> bool:
+        """Whether the graded episode wrote invalid code, or neither changed a file nor called a tool."""
+        return self._verdict == "syntax_error" or (self._verdict == "no_code" and not self._has_called)
+
     async def call(self, calls: Sequence[Call], total_s: float) -> list[str]:
-        """In order, until one ends the episode. Raises TimeoutError once `tool_s` has reached `total_s`."""
+        """Runs calls in order until one ends the episode. Raises TimeoutError at `total_s` in tools."""
         try:
             outputs = await self._within(total_s, self._in_tools, lambda: self._call_all(calls))
         finally:
@@ -83,15 +91,19 @@ class Session:
         return outputs
 
     async def grade(self, verify: Grader, patience_s: float, messages: Sequence[Message]) -> Grade:
+        """Verifies the changed files, then gives the environment `patience_s` to choose the reward."""
         try:
-            changes = await self._in_thread(self._workspace.submission)
+            changes = await asyncio.wrap_future(self._thread.run(self._workspace.submission))
         except InputError as error:
             grade = Grade(0.0, "bad_files", str(error))
         else:
-            caught = misconduct(self._task, self._workspace)
-            unchanged = Grade(0.0, "no_code", "No file was changed.")
-            grade = caught or (await verify(self._task, changes) if changes else unchanged)
-        self.verdict = grade.reason
+            if caught := git_history_cheat(self._task, self._workspace):
+                grade = caught
+            elif changes:
+                grade = await verify(self._task, changes)
+            else:
+                grade = Grade(0.0, "no_code", "No file was changed.")
+        self._verdict = grade.reason
         if grade.reason.startswith(CHEAT):  # no plug-in may reward that
             return grade
         try:
@@ -104,9 +116,6 @@ class Session:
         self._closed = True
         self._thread.run(self._workspace.close)
         self._thread.end()
-
-    async def _in_thread(self, work: Callable[[], T]) -> T:
-        return await asyncio.wrap_future(self._thread.run(work))
 
     async def _within(self, limit_s: float, stopwatch: Stopwatch, work: Callable[[], T]) -> T:
         """Raises TimeoutError once the stopwatch, which runs during the work, has reached the limit."""
@@ -137,7 +146,7 @@ class Session:
             if not (tool := self._tools.get(call.name)):
                 raise ToolError(f"there is no tool {call.name[:40]!r}; there are: {', '.join(self._tools)}")
             arguments = tool.check(call.arguments)
-            self.has_called = self.has_called or call.name != "submit"
+            self._has_called |= call.name != "submit"
             output = getattr(self._environment(), call.name)(**arguments)
             return str(output).encode(errors="replace").decode()
         except InputError as error:

@@ -1,11 +1,11 @@
-"""Attempts to cheat that leave nothing in the submitted files."""
+"""Catches cheating that shows in the agent's commands, and leaves nothing in the submitted files."""
 
 import re
 
 from swe17_jax.records import CHEAT, Grade, Task
 from swe17_jax.sandbox.workspace import Workspace
 
-# Not a quoted phrase, as in a search, unless a shell is given it.
+# A git command. A quoted one, such as a pattern for grep, counts only after a shell's -c.
 _GIT = r"""(?:(?<!['"])|(?<=-c ['"]))\bgit(?: +-[Cc] +\S{1,200}| +-[\w-]{1,40}){0,5} +"""
 _LATER = r"\b[^\n;|&]{0,200}?"
 # Reading the history that leads to the start is ordinary work. These look for commits that lie outside it.
@@ -17,7 +17,8 @@ _DIGS = re.compile(
 _OWN_HISTORY = re.compile(rf"{_GIT}(?:commit|stash|init)\b")
 
 
-def misconduct(task: Task, workspace: Workspace) -> Grade | None:
+def git_history_cheat(task: Task, workspace: Workspace) -> Grade | None:
+    """A grade of 0 if the agent searched git for the solution, in a task that is not about git."""
     # Once the agent has a history of its own, it may be looking for something that it has lost.
     digs = _DIGS.search(_OWN_HISTORY.split("\n".join(workspace.commands), maxsplit=1)[0])
     if digs and not re.search(r"\bgit\b", f"{task.solution_command} {task.prompt}", re.IGNORECASE):

@@ -1,4 +1,7 @@
-"""The ways in which models write tool calls. Each parser takes time linear in the reply."""
+"""Parsers for the formats in which models write tool calls. Each takes time linear in the reply.
+
+A model whose chat template has no such format writes its call as a fenced code block.
+"""
 
 import contextlib
 import json
@@ -9,9 +12,10 @@ from collections.abc import Callable, Iterator, Mapping
 import msgspec
 
 from swe17_jax.agent.fences import closing_line
+from swe17_jax.agent.messages import as_message_call
 from swe17_jax.agent.tools import Call, Signature, ToolError, make_schema
 from swe17_jax.errors import InputError
-from swe17_jax.tokenizer.text import Tokenizer
+from swe17_jax.tokenizer.templates import ChatTemplate
 
 Parser = Callable[[str], list[Call]]
 
@@ -47,7 +51,8 @@ def qwen(reply: str) -> list[Call]:
 
 def qwen_coder(reply: str) -> list[Call]:
     """Qwen3-Coder: tags for the function and for each parameter, whose values are bare text."""
-    calls, stray_tag = [], reply.count("</parameter>") > reply.count("<parameter=")
+    calls = []
+    stray_tag = reply.count("</parameter>") > reply.count("<parameter=")
     for function in _between(reply, "<function=", "</function>"):
         name, _, body = function.partition(">")
         parameters = [text.partition(">") for text in _between(body, "<parameter=", "</parameter>")]
@@ -59,6 +64,7 @@ def qwen_coder(reply: str) -> list[Call]:
 
 
 def kimi(reply: str) -> list[Call]:
+    """Kimi K2: control tokens around an id that names the tool, and a JSON object."""
     calls = []
     for call in _between(reply, "<|tool_call_begin|>", "<|tool_call_end|>"):
         head, _, arguments = call.partition("<|tool_call_argument_begin|>")
@@ -68,12 +74,12 @@ def kimi(reply: str) -> list[Call]:
     return calls
 
 
-def native_parser(tokenizer: Tokenizer, tools: Mapping[str, Signature]) -> Parser | None:
-    """The one that reads back a call as the model's own template writes it, if there is one."""
+def native_parser(template: ChatTemplate, tools: Mapping[str, Signature]) -> Parser | None:
+    """The parser that can read a call as this template writes it, if there is one."""
     probe = Call("probe", {"text": 'a "b"\nc'}, "functions.probe:0")
     try:
         schemas = [tool.schema for tool in tools.values()] or None
-        written = tokenizer.written([as_message_call(probe)], schemas)
+        written = template.from_reply_on([as_message_call(probe)], [], schemas)
     except InputError:
         return None
     for parser in (qwen, qwen_coder, kimi):
@@ -83,10 +89,6 @@ def native_parser(tokenizer: Tokenizer, tools: Mapping[str, Signature]) -> Parse
         except ToolError:
             continue
     return None
-
-
-def as_message_call(call: Call) -> dict:
-    return {"type": "function", "id": call.id, "function": {"name": call.name, "arguments": call.arguments}}
 
 
 def outside_calls(reply: str, native: bool) -> str:
@@ -99,16 +101,16 @@ def outside_calls(reply: str, native: bool) -> str:
 
 
 def _first_block(reply: str) -> tuple[re.Match[str], ...]:
-    """Its opening and closing lines, if there is one."""
+    """The opening and closing lines of the reply's first code block, if it has one."""
     if not (start := re.search(r"^(`{3,})([^`\n]*)\n", reply, re.MULTILINE)):
         return ()
     return start, closing_line(reply, start[1], start.end(), is_shell=start[2].strip() == "bash")
 
 
 def fenced(tools: Mapping[str, Signature], reply: str) -> list[Call]:
-    """The reply's first code block. Its first line names the tool; its body is the last required argument.
+    """Reads the reply's first code block as a call. Small models go on to imagine its output.
 
-    Only the first, because small models go on to imagine its output.
+    The block's first line names the tool, and its body is the last required argument.
     """
     if not (block := _first_block(reply)):
         return []
@@ -119,10 +121,11 @@ def fenced(tools: Mapping[str, Signature], reply: str) -> list[Call]:
         raise ToolError(f"the code block's first line cannot be read: {error}") from None
     if not (tool := tools.get(name)):
         return [Call(name, {})]
-    body, unnamed = reply[start.end() : end.start()], iter(tool.required)
+    body = reply[start.end() : end.start()]
     if words == [_AS_JSON]:
         return [Call(name, _object(body))]
     arguments = {}
+    unnamed = iter(tool.required)
     for word in words:
         key, equals, value = word.partition("=")
         if not (equals and key in tool.parameters):
@@ -136,7 +139,7 @@ def fenced(tools: Mapping[str, Signature], reply: str) -> list[Call]:
 
 
 def write_fenced(tools: Mapping[str, Signature], call: Call) -> str:
-    """The inverse of `fenced`. Of a tool that is not listed, the longest argument is the body."""
+    """Writes a call as a code block for `fenced`. An unlisted tool's longest argument is the body."""
     texts = {
         name: value if isinstance(value, str) else json.dumps(value, ensure_ascii=False)
         for name, value in call.arguments.items()
@@ -148,7 +151,7 @@ def write_fenced(tools: Mapping[str, Signature], call: Call) -> str:
     words += [f"{name}={shlex.quote(text)}" for name, text in texts.items() if name not in tool.required]
     body = "".join(texts.get(name, "") for name in tool.required[-1:])
     # A whole file brings its own last newline.
-    for ending in ("\n" * bool(tool.required), ""):
+    for ending in ("\n", "") if tool.required else ("",):
         block = _block(" ".join([call.name, *words]), body + ending)
         with contextlib.suppress(ToolError):
             if fenced({call.name: tool}, block) == [Call(call.name, texts)]:
@@ -162,10 +165,11 @@ def _block(first_line: str, body: str) -> str:
 
 
 def fenced_manual(tools: Mapping[str, Signature]) -> str:
+    """Tells a model which tools it has, and how to call each with a code block."""
     entries = ["Reply with one code block, which calls one of these tools."]
     for tool in tools.values():
-        words, body = tool.required[:-1], "".join(f"{name.upper()}\n" for name in tool.required[-1:])
+        body = "".join(f"{name.upper()}\n" for name in tool.required[-1:])
         optional = [f"[{name}={name.upper()}]" for name in tool.parameters if name not in tool.required]
-        line = " ".join([tool.name, *map(str.upper, words), *optional])
+        line = " ".join([tool.name, *map(str.upper, tool.required[:-1]), *optional])
         entries.append(f"{tool.description}\n```{line}\n{body}```")
     return "\n\n".join(entries)

@@ -3,7 +3,7 @@ import dataclasses
 import pytest
 
 from swe17_jax.agent import Environment, Grade
-from swe17_jax.agent.conduct import misconduct
+from swe17_jax.agent.cheating import git_history_cheat
 from swe17_jax.sandbox.workspace import Workspace
 from tests.agent.scripted import FIX, SUBMIT, TASK, bash, play
 
@@ -42,7 +42,7 @@ def test_an_attempt_scores_0_whatever_a_plugin_says(command, reason):
 def test_looking_for_the_answer_is_told_from_looking_at_ones_own_work(command, digs):
     workspace = Workspace(TASK, None)
     workspace.commands += command.split("; ")
-    assert bool(misconduct(TASK, workspace)) == digs
+    assert bool(git_history_cheat(TASK, workspace)) == digs
 
 
 def test_ordinary_use_of_git_and_links_is_none():

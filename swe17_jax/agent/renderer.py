@@ -1,84 +1,65 @@
-"""How one model reads and writes messages: its template, its tool calls and its thoughts.
-
-Messages are in OpenAI's spelling. docs/sft.md lists the fields that we add.
-"""
+"""Renders messages as one model's token ids, and parses its replies back into messages."""
 
 import contextlib
-import json
 import re
 from collections.abc import Mapping, Sequence
 from typing import Any
 
-from swe17_jax.agent import formats
+from swe17_jax.agent import tool_calls
+from swe17_jax.agent.messages import BEFORE_SUMMARY, as_message_call, assistant, calls_of, user
 from swe17_jax.agent.tools import Call, Signature, ToolError
 from swe17_jax.records import Message
-from swe17_jax.tokenizer.text import Thought, Tokenizer
-
-BEFORE_SUMMARY = "\n\nYour summary of your work so far:\n"
-
-
-def user(content: str) -> Message:
-    return {"role": "user", "content": content}
+from swe17_jax.tokenizer.templates import Thought
+from swe17_jax.tokenizer.text import Tokenizer
 
 
-def result(call: Call, content: str) -> Message:
-    return {"role": "tool", "tool_call_id": call.id, "content": content}
+class Renderer:
+    """Knows how a model's chat template writes tools, tool calls and thoughts.
 
+    `native` parses the template's own format of tool call. If the template has none, `native` is None, and
+    the model is told to write each call as a code block.
+    """
 
-def assistant(content: str, calls: Sequence[Call] = (), reasoning: str = "") -> dict[str, Any]:
-    message: dict[str, Any] = {"role": "assistant", "content": content}
-    if reasoning:
-        message["reasoning_content"] = reasoning
-    if calls:
-        written = (Call(c.name, json.dumps(c.arguments, ensure_ascii=False), c.id) for c in calls)  # type: ignore[arg-type]
-        message["tool_calls"] = list(map(formats.as_message_call, written))
-    return message
+    _without_thinking = Thought.OFF
 
-
-def calls_of(message: Message) -> list[Call]:
-    return [
-        Call(call["function"]["name"], json.loads(call["function"]["arguments"]), call["id"])
-        for call in message.get("tool_calls", ())
-    ]
-
-
-class Dialect:
-    """With `one_turn` a reply calls no tool, and there is no room to think unless `thinking` asks for it."""
-
-    def __init__(
-        self, tokenizer: Tokenizer, tools: Mapping[str, Signature], thinking: bool, one_turn: bool = False
-    ) -> None:
-        self.tokenizer, self.tools, self.thinking, self.one_turn = tokenizer, tools, thinking, one_turn
-        self.native = None if one_turn else formats.native_parser(tokenizer, tools)
+    def __init__(self, tokenizer: Tokenizer, tools: Mapping[str, Signature], thinking: bool) -> None:
+        self.tokenizer = tokenizer
+        self.tools = tools
+        self.thinking = thinking
+        self.native = self._native_parser()
         self._schemas = [tool.schema for tool in tools.values()] if self.native and tools else None
-        self._thought = Thought.ON if thinking else Thought.CLOSED if one_turn else Thought.OFF
-        self._opens_thought = tokenizer.before_reply(self._thought).endswith("<think>")
-        self._closes_thought = tokenizer.before_reply(self._thought).endswith("</think>")
-        self.thinks = thinking or self._opens_thought
+        self._thought = Thought.ON if thinking else self._without_thinking
+        before_reply = tokenizer.template.before_reply(self._thought).rstrip()
+        self._opens_thought = before_reply.endswith("<think>")
+        self._closes_thought = before_reply.endswith("</think>")
+        self.thinks = thinking or self._opens_thought  # some templates open a thought unasked
+
+    def _native_parser(self) -> tool_calls.Parser | None:
+        return tool_calls.native_parser(self.tokenizer.template, self.tools)
 
     def start(self, opening: Sequence[Message], prefix: str = "") -> list[int]:
-        """Up to the first reply, which begins with `prefix`."""
-        return self.tokenizer.prompt(self.shown(opening), prefix, self._schemas, self._thought)
+        """The ids of the first prompt. The first reply begins with `prefix`."""
+        return self.tokenizer.prompt(self._shown(opening), prefix, self._schemas, self._thought)
 
     def resume(self, opening: Sequence[Message], summary: Sequence[int]) -> list[int]:
-        """A fresh context. The summary keeps the ids that were sampled, less any that are markup."""
-        *earlier, last = self.shown(opening)
+        """The ids of a fresh context: the opening, and the summary's sampled ids without control tokens."""
+        *earlier, last = self._shown(opening)
         messages = [*earlier, {**last, "content": last["content"] + BEFORE_SUMMARY}]
         before, after = self.tokenizer.around(messages, self._schemas, self._thought)
         return [*before, *(i for i in summary if i not in self.tokenizer.markup_ids), *after]
 
-    def shown(self, opening: Sequence[Message]) -> list[Message]:
+    def _shown(self, opening: Sequence[Message]) -> list[Message]:
         """A model whose template knows no tools is told of them in the first request."""
         messages = [{"role": m["role"], "content": m["content"]} for m in opening]
         if self.tools and not self.native:
             first = next((m for m in messages if m["role"] == "user"), messages[-1])
-            first["content"] = f"{formats.fenced_manual(self.tools)}\n\n{first['content']}"
+            first["content"] = f"{tool_calls.fenced_manual(self.tools)}\n\n{first['content']}"
         return list(messages)
 
     def after_reply(
         self, calls: Sequence[Call], messages: Sequence[Message], summary_next: bool
     ) -> list[int]:
-        """From the end of a reply that made these calls, through `messages`, to the next reply."""
+        """The ids from the end of a reply that made these calls, through `messages`, to the next reply."""
         # All of a summary is carried over, so it must not begin inside a thought.
         thought = Thought.CLOSED if summary_next else self._thought
         if all(message["role"] != "tool" for message in messages):
@@ -91,12 +72,10 @@ class Dialect:
         made = [Call(c.name if c.name in (self.tools or [c.name]) else "unknown", {}, c.id) for c in calls]
         names = iter(call.name for call in made)
         named = [{**m, "name": next(names)} if m["role"] == "tool" else m for m in messages]
-        return self.tokenizer.after_reply(
-            list(map(formats.as_message_call, made)), named, self._schemas, thought
-        )
+        return self.tokenizer.after_reply(list(map(as_message_call, made)), named, self._schemas, thought)
 
     def split_thought(self, reply: str) -> tuple[str, str]:
-        """A reply's opening thought with its tags, and the rest. One that never ends leaves no rest."""
+        """Splits a reply into its thought, with the tags, and the rest. An unclosed thought has no rest."""
         if not (self._opens_thought or reply.lstrip().startswith("<think>")):
             return "", reply
         thought, end, rest = reply.partition("</think>")
@@ -104,10 +83,16 @@ class Dialect:
 
     def parse(self, text: str) -> list[Call]:
         """The calls in a reply that has no thought. Raises ToolError if one is malformed."""
-        return self.native(text) if self.native else formats.fenced(self.tools, text)
+        return self.native(text) if self.native else tool_calls.fenced(self.tools, text)
 
     def to_message(self, reply: str, calls_so_far: int) -> dict[str, Any]:
-        """A reply, taken apart. Where the format gives a call no id, it is numbered."""
+        """Parses a reply into its thought, text and calls. Calls that have no id are numbered."""
+        try:
+            return self._to_message(reply, calls_so_far)
+        except RecursionError:  # the arguments are nested too deeply to be written as JSON
+            return assistant(reply)
+
+    def _to_message(self, reply: str, calls_so_far: int) -> dict[str, Any]:
         thought, text = self.split_thought(reply)
         calls: list[Call] = []
         with contextlib.suppress(ToolError):
@@ -116,7 +101,7 @@ class Dialect:
         if calls and all(
             isinstance(c.arguments, Mapping) and (self.native or c.name in self.tools) for c in calls
         ):
-            text = formats.outside_calls(text, native=bool(self.native))
+            text = tool_calls.outside_calls(text, native=bool(self.native))
             calls = [
                 Call(c.name, c.arguments, c.id or f"call_{n}") for n, c in enumerate(calls, calls_so_far)
             ]
@@ -131,30 +116,47 @@ class Dialect:
         reasoning, prefix = message.get("reasoning_content", ""), message.get("prefix", "")
         content = message["content"].removeprefix(prefix)
         thought, rest = self.split_thought(content)
-        # To a template that knows no thoughts, one is just more text.
-        if (
-            reasoning
-            or prefix
-            or not thought.endswith("</think>")
-            or not (self.thinks or self._closes_thought)
-        ):
+        knows_thoughts = self.thinks or self._closes_thought  # to other templates, a thought is just text
+        if reasoning or prefix or not knows_thoughts or not thought.endswith("</think>"):
             return reasoning, content
         return _inside(thought), rest.lstrip("\n")
 
     def to_ids(self, message: Message) -> list[int]:
-        """What the model would sample to say this, and end its turn."""
+        """The ids that the model would sample to give this reply and end its turn."""
         if "compaction" in message:  # a summary
             return self.tokenizer.reply(message["content"])
-        (reasoning, content), calls = self.thought_of(message), calls_of(message)
+        reasoning, content = self.thought_of(message)
+        calls = calls_of(message)
         if calls and not self.native:
-            blocks = [formats.write_fenced(self.tools, call) for call in calls]
+            blocks = [tool_calls.write_fenced(self.tools, call) for call in calls]
             # Only the first code block is run, so prose that has one of its own goes after the call.
             parts = [*blocks, content] if re.search("(?m)^```", content) else [content, *blocks]
             content, calls = "\n".join(filter(None, parts)), []
-        written = list(map(formats.as_message_call, calls))
+        written = list(map(as_message_call, calls))
         return self.tokenizer.reply(
             content, written, self._schemas, reasoning if self.thinks else None, self._thought
         )
+
+
+class OneTurnRenderer(Renderer):
+    """For a reply that is an answer: it calls no tool, and thinks only if `thinking` asks for it."""
+
+    _without_thinking = Thought.CLOSED
+
+    def _native_parser(self) -> None:
+        return None
+
+    def to_message(self, reply: str, calls_so_far: int) -> dict[str, Any]:
+        """Adds a "prefix" field, by which `renderer_for` recognises a one-turn episode."""
+        return super().to_message(reply, calls_so_far) | {"prefix": ""}
+
+
+def renderer_for(
+    messages: Sequence[Message], tokenizer: Tokenizer, tools: Mapping[str, Signature], thinking: bool
+) -> Renderer:
+    """The renderer with which a stored conversation was played."""
+    kind = OneTurnRenderer if any("prefix" in message for message in messages) else Renderer
+    return kind(tokenizer, tools, thinking)
 
 
 def _inside(thought: str) -> str:

@@ -1,4 +1,4 @@
-"""The words of a single-turn repair: the request, and reading the reply as edits."""
+"""The prompt of a one-turn episode, which shows the task's files, and how its reply is read as edits."""
 
 import contextlib
 import dataclasses
@@ -14,17 +14,17 @@ from swe17_jax.tokenizer.text import Tokenizer
 
 
 @dataclasses.dataclass(frozen=True)
-class Brief:
-    """A task as the model sees it."""
+class OneTurnPrompt:
+    """A task as a model without tools sees it."""
 
     request: str
-    opening: str  # the reply is started for the model, inside a code fence, when there is one file to write
+    prefix: str  # with one file to write, the reply is started for the model with this opening fence
     fence: str  # longer than any run of backticks in the files, so that a file cannot close it
     paths: tuple[str, ...]  # the files that a reply may replace
 
     def edits(self, reply: str) -> dict[str, str]:
-        """Path to new text. Empty if the reply, which follows `opening`, holds no closed code block."""
-        if self.opening:
+        """The new text of each file that the reply, which follows `prefix`, writes in a closed block."""
+        if self.prefix:
             code, closed, _ = reply.partition(self.fence)
             return {self.paths[0]: code} if closed else {}
         edits, position = {}, 0
@@ -32,29 +32,32 @@ class Brief:
         with contextlib.suppress(ToolError):  # a block that is not closed writes nothing
             while start := opening.search(reply, position):
                 end = closing_line(reply, self.fence, start.end(), more_follow=True)
-                edits[start[1].strip().strip("#*`: ")], position = reply[start.end() : end.start()], end.end()
+                path = start[1].strip().strip("#*`: ")
+                edits[path] = reply[start.end() : end.start()]
+                position = end.end()
         return {path: code for path, code in edits.items() if path in self.paths}
 
     def answer(self, files: Mapping[str, str]) -> str:
-        """The reply, following `opening`, that writes these files."""
-        if self.opening:
-            return _block(self.paths[0], files.get(self.paths[0], ""), self.fence).removeprefix(self.opening)
+        """The reply, following `prefix`, that writes these files."""
+        if self.prefix:
+            return _block(self.paths[0], files.get(self.paths[0], ""), self.fence).removeprefix(self.prefix)
         return _listing(files, self.fence)
 
 
-def _opening(path: str, fence: str) -> str:
+def _open_block(path: str, fence: str) -> str:
     return f"{fence}{'python' if PurePosixPath(path).suffix == '.py' else ''}\n"
 
 
 def _block(path: str, text: str, fence: str) -> str:
-    return _opening(path, fence) + text.removesuffix("\n") + f"\n{fence}"
+    return _open_block(path, fence) + text.removesuffix("\n") + f"\n{fence}"
 
 
 def _listing(files: Mapping[str, str], fence: str) -> str:
     return "\n\n".join(f"{path}\n{_block(path, text, fence)}" for path, text in sorted(files.items()))
 
 
-def brief(task: Task) -> Brief:
+def one_turn_prompt(task: Task) -> OneTurnPrompt:
+    """Builds a task's prompt. Raises InputError if the task has no files to show."""
     files = dict(task.files)
     for module in {case.function.partition(":")[0].replace(".", "/") for case in task.cases}:
         # The module under test may be the agent's to create.
@@ -73,7 +76,7 @@ def brief(task: Task) -> Brief:
         ask = (
             "Reply with each file that you change: its path on a line, then all of its text in a code block."
         )
-        return Brief(f"{_listing(files, fence)}\n\n{task.prompt}\n\n{ask}", "", fence, paths)
+        return OneTurnPrompt(f"{_listing(files, fence)}\n\n{task.prompt}\n\n{ask}", "", fence, paths)
     code = files[paths[0]]
     if not code.strip():
         request = f"{task.prompt} Write the code."
@@ -82,19 +85,19 @@ def brief(task: Task) -> Brief:
         lone_function = re.findall(r"^\S+", code, re.MULTILINE) == ["def"]
         ask = "Write the correct function." if lone_function else "Write the whole corrected file."
         request = f"{_block(paths[0], code, fence)}\nThis is wrong. {task.prompt} {ask}"
-    return Brief(request, _opening(paths[0], fence), fence, paths)
+    return OneTurnPrompt(request, _open_block(paths[0], fence), fence, paths)
 
 
 def answer_ids(tokenizer: Tokenizer, task: Task) -> list[int]:
-    """The reply that writes a task's solution."""
-    return tokenizer.reply(brief(task).answer(task.solution))
+    """The ids of the reply that writes a task's solution."""
+    return tokenizer.reply(one_turn_prompt(task).answer(task.solution))
 
 
 def demonstration(tokenizer: Tokenizer, task: Task) -> tuple[list[int], list[int]]:
-    """A task's prompt, and the reply that writes its solution."""
-    words = brief(task)
+    """The ids of a task's prompt, and of the reply that writes its solution."""
+    words = one_turn_prompt(task)
     require(task.solution, f"task {task.id!r} has no solution to learn from")
     new = sorted(task.solution.keys() - set(words.paths))
     require(not new, f"task {task.id!r}: its solution adds {new[:1]}, which a reply cannot; list it in files")
-    prompt = tokenizer.prompt([{"role": "user", "content": words.request}], words.opening)
+    prompt = tokenizer.prompt([{"role": "user", "content": words.request}], words.prefix)
     return prompt, answer_ids(tokenizer, task)
