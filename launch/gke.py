@@ -1,5 +1,5 @@
 #!/usr/bin/env python3
-"""Runs the trainer, or rollout hosts, as JobSets on GKE. See docs/launch.md."""
+"""Runs the trainer, or rollout hosts, as JobSets on GKE. See launch/README.md."""
 
 import argparse
 import json

@@ -50,7 +50,7 @@ spec:
                   args: $args
                   env: $env
                   securityContext:
-                    privileged: true  # bubblewrap needs an unmasked /proc: see docs/launch.md
+                    privileged: true  # bubblewrap needs an unmasked /proc: see launch/README.md
                   resources:
                     limits:
                       google.com/tpu: $chips

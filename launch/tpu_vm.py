@@ -1,5 +1,5 @@
 #!/usr/bin/env python3
-"""Runs the trainer, or one rollout host, on TPU VMs, and replaces them when preempted. See docs/launch.md."""
+"""Runs the trainer, or one rollout host, on TPU VMs, replacing them if preempted. See launch/README.md."""
 
 import argparse
 import contextlib

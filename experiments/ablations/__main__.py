@@ -1,10 +1,13 @@
-"""Measures what has no saved row yet, and draws each figure. docs/claims.md gives the verdicts.
+"""Measures what has no saved row yet, and draws each figure. docs/results.md gives the verdicts.
 
 make ablations                        all that is missing; a run that was interrupted resumes
 make ablations ARGS="muon --again"    forgets its saved rows, and trains anew in an empty --runs
 make figures                          only draws
 
 A module here has CASES, `measure(folder, **case)`, which gives a case's numbers, and `draw(rows, figure)`.
+
+A run of the tiny preset takes 1.5 to 9 minutes on one core, and one seed's arms share a warm start. A run
+that finds no more groups with signal before its last step is scored where it stopped.
 """
 
 import argparse

@@ -1,6 +1,11 @@
 """The long preset with summaries that RL trains, with summaries that get no gradient, and with truncation.
 
 The first model is also scored without its summaries.
+
+A task is a log of five or seven pages, with two values to report: one on the last page, and one at least
+three pages earlier. A context holds two pages, and a summary holds two entries. The warm start's summaries
+keep two entries at random, and it was fixed before any RL result. The truncation arm has a warm start of its
+own, on truncated contexts.
 """
 
 import dataclasses

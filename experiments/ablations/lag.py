@@ -1,4 +1,7 @@
-"""Rollouts whose weights are 0, 2 or 8 steps behind, at the tiny preset's rate and three times that."""
+"""Rollouts whose weights are 0, 2 or 8 steps behind, at the tiny preset's rate and three times that.
+
+The higher rate is Muon's best in muon.py. It was chosen before any run with a lag.
+"""
 
 from pathlib import Path
 

@@ -3,6 +3,11 @@
 An easy task says what its function should return, so testing the answer is waste. A hard one does not, so the
 agent must try and test: three tries fit its five turns, out of six operations. The warm start tests too often
 on the first kind and too seldom on the second. Runs are in lockstep, and resumed if they are there.
+
+Each run takes 60 steps, and is scored on 30 held-out tasks of each kind. A hard one is sampled 64 times. The
+warm start tests after 50% of its answers to easy tasks and 70% to hard ones. With 60% on both, the model does
+not tell the kinds apart, and a penalty costs it hard tasks. These shares and the steps were chosen on seed
+10. The saved rows of seeds 0 and 1 are from a 2 GHz Xeon.
 """
 
 import dataclasses

@@ -1,4 +1,8 @@
-"""No top-p, top-p scored over the whole vocabulary, and top-p with replay: the tiny preset, for 60 steps."""
+"""No top-p, top-p scored over the whole vocabulary, and top-p with replay: the tiny preset, for 60 steps.
+
+Every arm trains at staleness 0, and is evaluated at top-p 0.95. Entropy is compared between steps 1 to 5 and
+steps 36 to 40, and the mismatch is averaged up to step 40.
+"""
 
 from pathlib import Path
 

@@ -1,4 +1,8 @@
-"""The arms of top_p.py in the default preset, on one seed."""
+"""The arms of top_p.py in the default preset, on one seed.
+
+Each arm takes 10 steps, in 14 to 35 minutes. Entropy is compared between steps 1 to 3 and steps 8 to 10. A
+score is of 180 episodes, with a standard error of 3.7 points. The saved rows are from Python 3.12.
+"""
 
 from pathlib import Path
 

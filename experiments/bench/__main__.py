@@ -1,7 +1,30 @@
-"""Runs us beside the peers, and writes the ratios and the raw figures. docs/performance.md has the method.
+"""Runs us beside the peers, and writes the ratios and the raw figures. docs/results.md shows them.
 
 make bench                       every row
 make bench ARGS=muon_vs_optax    that row, and any that share its contest; the others keep their figures
+
+It takes about 40 minutes once the peers are installed, and needs 24 GB. Without a GPU, installing vLLM needs
+PIP_EXTRA_INDEX_URL=https://download.pytorch.org/whl/cpu.
+
+The model is SmolLM2-135M-Instruct. A step is 6 prompts of 50 tokens, each sampled 8 times for exactly 32
+tokens at top-p 0.95, with a reward that costs nothing. Each contender is a process, and each peer has its own
+environment under .bench/. After one turn to warm up, the contenders take turns while the others are stopped.
+
+What each row times:
+
+- Our step: the engine, the groups' trip through a store, packing, the gradient, the update, publishing a
+  delta and applying it. Memory is the process's peak, with both roles' weights.
+- TRL: `GRPOTrainer` with fused AdamW and huge pages, and with no reference model, padding, clipping or
+  activation checkpointing. The faster of 4 and 8 sequences a pass counts, for both time and memory.
+- Tunix: its GRPO learner with two prompts a pass, and no reference model or rematerialisation.
+- Generation: we record kept-sets, and the peers do not. transformers uses SDPA and top-k 64. vLLM uses prefix
+  caching in eager mode; its compiled mode has not been tried.
+- Ten turns: 16 episodes, in which each turn samples 32 tokens and gets an observation of 32.
+- Gradient: useful FLOP/s, against a matmul of 4,096 × 4,096. Padding and recomputation count for nothing.
+- Head and loss: the value and gradients for one step's kept-sets. Memory is XLA's temporaries.
+- Muon: one update of the whole model in place, with the same matrices and five iterations.
+- Deltas: bfloat16 weights of which 1% changed, in chunks as they are published, on one core.
+- Pause: both ways start from weights that are already verified in host memory.
 """
 
 import argparse

@@ -5,6 +5,9 @@ python experiments/measurements/false_alarms.py OUT.json SWEBENCH_ROWS.jsonl.gz 
 A SWE-bench row has no files, so each of its patches is screened as its hunks. Of each repository, the latest
 commits that change Python files are screened whole. Then the tests of the repo preset's packages run under
 the guard, with every source file taken for the answer's.
+
+The saved result is of SWE-bench Lite's 600 patches and test patches, and 100 commits each of pytest, Flask,
+Requests, Coverage.py and attrs. The packages were also used to develop the guard.
 """
 
 import dataclasses

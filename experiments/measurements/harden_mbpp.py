@@ -6,6 +6,9 @@ TASKS is what `swe17 tasks import` makes of mbpp.jsonl. Each task has two held-o
 own operators that are hidden from it, and mutants of the operators below, less any that harden can make.
 A batch run sifts out those that fail the original cases; every other verdict is the grader's. Equivalent
 mutants count as survivors, and a task that harden would drop stays in both counts.
+
+Harden was developed on ids 1 to 150, so the other ids are also counted apart. The sanitised solutions show
+whether the new cases reject right answers. One does fail, for mbpp-457, where the reference is wrong.
 """
 
 import argparse

@@ -5,6 +5,9 @@ python experiments/measurements/plan_flag_files.py OUT.json [CONFIGS] [--cpu]
 CONFIGS is a folder of config files named after their models; without it they come from the hub. `--cpu` puts
 as many simulated CPU devices, and the CPU's compiler, in the TPU's place. That compiler would make float32
 copies of all weights and the whole cache, so it decodes in float32, and those programs' arrays count double.
+
+docs/results.md therefore halves a host's arrays, but not its temporaries. The TPU compiler has been seen to
+copy a whole cache while decoding, so the flag files leave room for that.
 """
 
 import json

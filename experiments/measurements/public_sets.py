@@ -1,6 +1,14 @@
 """Imports and checks the public sets of functions, and records the counts and every exception.
 
 python experiments/measurements/public_sets.py DATA_FOLDER OUT.json [--sets NAME ...]
+
+The saved result is from a busy two-core machine with Node.js 20 and a timeout of 20 s. Its exceptions are:
+
+- JavaScript/162 needs the npm package js-md5, and CPP/22 and CPP/137 need Boost's headers.
+- CPP/38 does not compile, because its `declaration` repeats the start of the body.
+- The sanitised mbpp-123 is slow, and overran its limit once. It passed in the full set.
+
+CPP/162 passes only where OpenSSL's headers and library are installed.
 """
 
 import argparse

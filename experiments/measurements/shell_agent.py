@@ -1,6 +1,8 @@
 """SmolLM2-360M repairs functions with a real shell, and the trainer scores every token that it sampled.
 
 python experiments/measurements/shell_agent.py experiments/results/shell_agent.json [FILE_FOR_THE_TRANSCRIPTS]
+
+It plays 12 held-out repairs twice each, with four turns of up to 96 tokens.
 """
 
 import asyncio

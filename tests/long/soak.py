@@ -1,6 +1,10 @@
 """The long form of the soak test.
 
 python -m tests.long.soak FOLDER_FOR_THE_LOGS SEED experiments/results/soak.json
+
+The tiny preset runs for 80 steps on the emulator, with a trainer and three hosts, under 60 seeded faults.
+There are ten bursts each of 429s, 503s, cut bodies and lost replies; six kills of the trainer, six of a host
+and two of every process; two SIGTERMs; and four rival trainers. It takes about 13 minutes.
 """
 
 import collections

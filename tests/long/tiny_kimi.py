@@ -1,6 +1,9 @@
 """A tiny model in Kimi's shape: under `swe17 run` for three seeds, and once on two roles of two processes.
 
 python -m tests.long.tiny_kimi NEW_FOLDER OUT.json
+
+The model has latent attention and experts, and routing is replayed. In the last run the roles have different
+meshes, and the trainer is killed once and stopped once before the replay. It takes 20 minutes on one core.
 """
 
 import json

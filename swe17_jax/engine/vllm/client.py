@@ -1,4 +1,4 @@
-"""One server's HTTP API. docs/servers.md lists what is assumed of it."""
+"""One server's HTTP API. launch/README.md lists what is assumed of it."""
 
 import asyncio
 import os
