@@ -8,15 +8,20 @@ import filelock
 
 
 def cache_folder() -> Path:
+    """The folder for everything that can be made again."""
     return Path(os.path.expanduser(os.environ.get("XDG_CACHE_HOME") or "~/.cache"), "swe17")
 
 
 def compiled_folder() -> Path:
+    """The folder for JAX's compiled programs."""
     return cache_folder() / "compiled"
 
 
 def keep_compiled_programs() -> None:
-    """Call it before JAX is imported. JAX's own variables overrule it. An unusable folder is skipped."""
+    """Turns on JAX's cache of compiled programs, unless its own variables say otherwise.
+
+    Call it before JAX is imported. If the folder cannot be used, there is no cache.
+    """
     if "JAX_COMPILATION_CACHE_DIR" in os.environ:
         return
     with contextlib.suppress(OSError), filelock.FileLock((folder := compiled_folder()) / ".lockfile", 10):

@@ -1,65 +1,21 @@
-"""A run's config, and its presets."""
+"""A run's settings. Both roles read the same `RunConfig`, and each setting in it is a flag."""
 
 import dataclasses
 import math
-import os
-from typing import Any, TypeVar
 
 from swe17_jax.agent.config import AgentConfig
 from swe17_jax.distributed.config import DeviceConfig, WorldConfig
 from swe17_jax.distributed.profiling import ProfileConfig
 from swe17_jax.engine.config import EngineConfig
 from swe17_jax.errors import require
-from swe17_jax.options import Scope, flatten, option, override, section
+from swe17_jax.options import Scope, option, section
 from swe17_jax.recipe.length_penalty import LengthConfig
 from swe17_jax.recipe.objective import LossConfig
 from swe17_jax.recipe.sampling import SamplingConfig
 from swe17_jax.sandbox import SandboxConfig
 from swe17_jax.sync.config import SyncConfig
 
-T = TypeVar("T")
-
-PRESETS: dict[str, dict[str, Any]] = {
-    "default": {},
-    "tiny": {
-        "model": "",
-        "steps": 30,
-        "optimizer.learning_rate": 1e-3,
-    },
-    "long": {
-        "model": "",
-        "steps": 50,
-        "optimizer.learning_rate": 1e-3,
-        "train.groups_per_step": 16,
-        "rollout.eval_every": 25,
-        "rollout.eval_samples": 2,
-        "length.penalty": "alternating",
-        "agent.max_turns": 10,
-        "agent.context": 88,
-        "agent.max_tokens": 10,
-        "agent.observation_tokens": 6,
-        "agent.summary_tokens": 5,
-    },
-    "repo": {
-        "steps": 16,
-        "warm_start.tasks": 40,
-        "train.checkpoint_every": 5,
-        "rollout.group_size": 4,
-        "rollout.eval_every": 0,
-        "rollout.eval_samples": 2,
-        "engine.slots": 32,
-        "length.penalty": "alternating",
-        "length.kept_reward": 0.8,
-        "length.second_cost": 0.0,  # on two cores, that time is mostly the wait for one
-        "agent.tools": "functions",
-        "agent.system": "You fix bugs.",
-        "agent.max_turns": 6,
-        "agent.context": 672,
-        "agent.max_tokens": 80,
-        "agent.observation_tokens": 80,
-        "agent.summary_tokens": 32,
-    },
-}
+PRESET_NAMES = ("default", "tiny", "long", "repo")
 PRETRAINED_PRESETS = ("default", "repo")
 PRESET_HELP = "The agent plays as it does in this preset of `run`."
 MISTAKE_RATE = 0.4
@@ -158,6 +114,8 @@ class RolloutConfig:
 
 @dataclasses.dataclass(frozen=True)
 class WarmStartConfig:
+    """Supervised training before RL, on demonstrations that a script plays."""
+
     tasks: int = option(0, "Before RL, fine-tune on a script's demonstrations of this many training tasks.")
     mistake_rate: float = option(MISTAKE_RATE, MISTAKE_HELP)
     learning_rate: float = option(3e-4, "AdamW's peak rate, over one pass.")
@@ -172,9 +130,9 @@ class WarmStartConfig:
 
 @dataclasses.dataclass(frozen=True)
 class RunConfig:
-    preset: str = option(
-        "default", "Sets the other defaults, and the built-in tasks.", choices=tuple(PRESETS)
-    )
+    """Everything that `swe17 run` can be told. `swe17_jax.run.preset` makes one."""
+
+    preset: str = option("default", "Sets the other defaults, and the built-in tasks.", choices=PRESET_NAMES)
     run_dir: str = option(
         "runs/default",
         "A folder or gs://bucket/prefix. If it holds a run, that is resumed.",
@@ -221,18 +179,3 @@ class RunConfig:
             f"train.max_staleness is {self.train.max_staleness}, but sync.publish_every and any lockstep lag "
             f"leave the rollouts up to {behind} steps behind, so the trainer would wait for ever",
         )
-
-
-def with_preset(config: T, given: dict[str, Any]) -> T:
-    """Another command's config, with the agent and the engine of the preset among the flags given."""
-    settings, own = PRESETS.get(given.get("preset", ""), {}), flatten(config)
-    return override(
-        config, {k: v for k, v in settings.items() if k.startswith(("agent.", "engine.")) and k in own}
-    )
-
-
-def preset(name: str = "default", **settings: Any) -> RunConfig:
-    """A preset with some settings changed. They are named as the flags are: `**{"sampling.top_p": 1}`."""
-    require(name in PRESETS, f"unknown preset {name!r}; there are: {', '.join(PRESETS)}")
-    settings = {key: os.fspath(v) if isinstance(v, os.PathLike) else v for key, v in settings.items()}
-    return override(RunConfig(), {"preset": name, "run_dir": f"runs/{name}", **PRESETS[name], **settings})

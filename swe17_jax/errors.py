@@ -14,6 +14,8 @@ class Damaged(InputError):
 
 
 class TooLarge(InputError):
+    """An object or a file that is over its size limit."""
+
     def __init__(self, source: str, limit: int) -> None:
         super().__init__(f"{source} is larger than the limit of {limit:,} bytes")
 
@@ -31,5 +33,6 @@ class BrokenTask(SandboxError):
 
 
 def require(condition: object, message: str) -> None:
+    """Raises InputError with the message, unless the condition holds."""
     if not condition:
         raise InputError(message)

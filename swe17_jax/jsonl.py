@@ -86,7 +86,7 @@ def _parse(data: bytes, rule: str) -> Any:
     except UnicodeEncodeError as error:
         raise InputError(f"a string holds the lone surrogate {error.object[error.start]!a}") from None
     except json.JSONDecodeError as error:
-        place = f"line {error.lineno}, " * (error.lineno > 1) + f"column {error.colno}"
+        place = f"line {error.lineno}, column {error.colno}" if error.lineno > 1 else f"column {error.colno}"
         raise InputError(
             f"cut or invalid JSON ({error.msg.removesuffix(' at')} at {place}); {rule}"
         ) from None

@@ -28,10 +28,11 @@ class _Lines:
             print(line, file=sys.stderr, flush=True)
 
     def flush(self) -> None:
-        """Each line is."""
+        """Does nothing, since `write` flushes each line."""
 
 
 def bar(description: str, total: int, **options: Any) -> tqdm:
+    """A tqdm progress bar. When stderr is a file, it writes a plain line now and then."""
     if sys.stderr.isatty():
         return tqdm(desc=description, total=total, mininterval=0.2, **options)
     options.setdefault("bar_format", "{desc}: {n_fmt}/{total_fmt} [{elapsed}<{remaining}{postfix}]")

@@ -20,6 +20,8 @@ Needs = Callable[[str, tuple[range, ...]], bool]  # whether any of that box of t
 
 
 class Kind(enum.Enum):
+    """The kinds of thing that a path in a workspace can be."""
+
     FILE = enum.auto()
     LINK = enum.auto()
     FOLDER = enum.auto()
@@ -35,6 +37,7 @@ class Node:
 
     @property
     def is_binary(self) -> bool:
+        """Whether the data holds a zero byte, as no text file does."""
         return b"\0" in self.data
 
     @property
@@ -50,7 +53,7 @@ Changes = Mapping[str, str | None]  # a submission's text files and deletions, f
 
 
 def as_text(submission: Submission) -> dict[str, str | None]:
-    """Links, folders and binary files are left out."""
+    """A submission's text files and deletions. Links, folders and binary files are left out."""
     texts = {path: new.text if isinstance(new, Node) else new for path, new in submission.items()}
     return {path: text for path, text in texts.items() if text is not None or submission[path] is None}
 
@@ -76,13 +79,14 @@ class Repo:
 
     @functools.cached_property
     def digest(self) -> str:
+        """A hash of the contents."""
         contents = sorted(self.files.items()), sorted(self.tests.items()), self.expected
         return xxhash.xxh3_64_hexdigest(json.dumps(contents).encode())
 
 
 @dataclasses.dataclass(frozen=True)
 class Task:
-    """docs/tasks.md describes the fields. The agent is shown `prompt` and the workspace, and nothing else."""
+    """A problem for the agent, and how to grade it. The agent is shown only `prompt` and the workspace."""
 
     id: str
     prompt: str
@@ -108,11 +112,14 @@ class Task:
 
     @property
     def has_solution(self) -> bool:
+        """Whether the task comes with a reference solution, in any form."""
         return bool(self.solution or self.solution_patch or self.solution_command)
 
 
 @dataclasses.dataclass(frozen=True)
 class Grade:
+    """A submission's reward, and why it got that."""
+
     reward: float
     reason: str  # "passed", or a word for the first failure
     # For people to read. The agent is never shown either.
@@ -158,7 +165,7 @@ class Samples:
 
 @dataclasses.dataclass(frozen=True, eq=False)
 class Segment:
-    """One append-only context."""
+    """One context of an episode. Tokens are only ever appended to it, and compaction starts another."""
 
     tokens: np.ndarray  # int32 [T]: all of it, given and sampled
     positions: np.ndarray  # int32 [N], rising: where in `tokens` the sampled ones are
@@ -178,6 +185,8 @@ class Stop(enum.StrEnum):
 
 @dataclasses.dataclass(frozen=True, eq=False)
 class Episode:
+    """One attempt at a task, with every token that was sampled for it."""
+
     segments: tuple[Segment, ...]
     score: float | None  # None after an error: the episode is left out, not scored 0
     reason: str  # the grader's word, or the error
@@ -199,7 +208,7 @@ class Episode:
 
 @dataclasses.dataclass(frozen=True, eq=False)
 class Group:
-    """Episodes of one task: the unit of upload, staleness and baseline. Raw facts, no advantages."""
+    """Episodes of one task. They are uploaded together, go stale together, and share a baseline."""
 
     task_id: str
     episodes: tuple[Episode, ...]
@@ -208,10 +217,12 @@ class Group:
 
     @property
     def scored(self) -> list[Episode]:
+        """The episodes that could be graded."""
         return [episode for episode in self.episodes if episode.score is not None]
 
     @property
     def scores(self) -> list[float]:
+        """The scores of those episodes, before any length penalty."""
         return [float(episode.score) for episode in self.episodes if episode.score is not None]
 
     @property

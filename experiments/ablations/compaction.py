@@ -19,11 +19,12 @@ import numpy as np
 from matplotlib.figure import Figure
 
 from experiments.ablations.shared import by, cases, configure, dots, train
-from swe17_jax.config import PRESETS
+from swe17_jax.commands.eval import EvalConfig, evaluate_model
+from swe17_jax.presets import long
 from swe17_jax.records import Group, Segment
-from swe17_jax.run.evaluation import EvalConfig, evaluate_model
-from swe17_jax.store import ledger
+from swe17_jax.train import step
 from swe17_jax.train.packing import Example
+from swe17_jax.train.step import make_examples
 
 CASES = cases(arm=("summary", "untrained", "truncate"))
 
@@ -37,7 +38,7 @@ def before_summary(example: Example, segment: Segment) -> Example:
 
 
 def without_summaries(
-    groups: list[Group], *rest: Any, usual: Callable = ledger.examples
+    groups: list[Group], *rest: Any, usual: Callable = make_examples
 ) -> tuple[list[Example], int]:
     examples, sampled_tokens = usual(groups, *rest)
     segments = [(s, s is e.segments[-1]) for group in groups for e in group.scored for s in e.segments]
@@ -50,10 +51,10 @@ def without_summaries(
 def measure(folder: Path, seed: int, arm: str) -> dict:
     # Truncation gets a warm start of its own, or it would fail only for meeting contexts that it never saw.
     own = {"agent.compaction": "truncate"} if arm == "truncate" else {}
-    with mock.patch.dict(PRESETS["long"], own):
+    with mock.patch.dict(long.SETTINGS, own):
         config = configure(folder / "truncating" if own else folder, "long", seed, {})
     config = dataclasses.replace(config, run_dir=str(folder / f"long-{seed}-{arm}"))
-    with mock.patch.object(ledger, "examples", without_summaries if arm == "untrained" else ledger.examples):
+    with mock.patch.object(step, "make_examples", without_summaries if arm == "untrained" else make_examples):
         found = train(config, "episode/compactions")
     found["compactions"] = round(statistics.mean(found.pop("episode/compactions") or [0]), 2)
     for other in ("blank", "truncate") if arm == "summary" else ():

@@ -22,6 +22,7 @@ from swe17_jax.agent.chat import ToolChat
 from swe17_jax.agent.config import AgentConfig
 from swe17_jax.agent.tool_calls import fenced_manual
 from swe17_jax.agent.tools import tools_of
+from swe17_jax.commands.eval import EvalConfig, evaluate_model
 from swe17_jax.distributed.config import DeviceConfig
 from swe17_jax.model.hf.export import write_model
 from swe17_jax.model.hf.hub import config_of
@@ -31,7 +32,6 @@ from swe17_jax.presets.scripted import demonstrate
 from swe17_jax.presets.tiny_tasks import arithmetic_tasks
 from swe17_jax.recipe.length_penalty import LengthConfig
 from swe17_jax.run import preset, run
-from swe17_jax.run.evaluation import EvalConfig, evaluate_model
 from swe17_jax.tasks.files import dump_tasks, hold_out
 from swe17_jax.tokenizer.text import Tokenizer
 

@@ -8,15 +8,15 @@ from typing import Any
 import numpy as np
 from matplotlib.axes import Axes
 
+from swe17_jax.commands.eval import EvalConfig, evaluate_model
 from swe17_jax.config import RunConfig
 from swe17_jax.distributed.config import DeviceConfig
 from swe17_jax.model.hf.export import write_model
 from swe17_jax.model.hf.hub import config_of
 from swe17_jax.options import flatten
+from swe17_jax.presets import PRESETS
 from swe17_jax.report.metrics import read_metrics
 from swe17_jax.run import preset, run
-from swe17_jax.run.builtin import MODELS
-from swe17_jax.run.evaluation import EvalConfig, evaluate_model
 from swe17_jax.store.folder import FolderStore
 from swe17_jax.train.chooser import NoSignal
 
@@ -32,11 +32,11 @@ def configure(folder: Path, name: str, seed: int, settings: dict[str, Any]) -> R
     """Its folder is named by what differs from the preset, so an arm that two ablations have runs once."""
     usual, own = flatten(preset(name)), {"seed": seed, "lockstep": True}
     changes = [f"{key}={value}" for key, value in sorted(settings.items()) if value != usual[key]]
-    if name in MODELS:  # a seed's arms start from one warm start
+    if small := PRESETS[name].model:  # a seed's arms start from one warm start
         own["model"] = model = folder / f"{name}-{seed}-start"
         if not (model / "config.json").exists():
-            files = MODELS[name].files()
-            write_model(model, files, config_of(files), MODELS[name].warm_start(files, seed, DeviceConfig()))
+            files = small.files()
+            write_model(model, files, config_of(files), small.warm_start(files, seed, DeviceConfig()))
     return preset(name, run_dir=folder / "-".join([name, str(seed), *changes]), **own, **settings)
 
 

@@ -1,4 +1,4 @@
-"""The `swe17` command."""
+"""The `swe17` program. Each command is a module here, with its flags and a `main`."""
 
 import importlib
 import logging
@@ -27,6 +27,7 @@ COMMANDS = {
     "episodes": "Print a step's episodes: turns, summaries, rewards, costs and weight versions.",
     "replay": "Recompute a run from its ledger, and compare the result with what was published.",
 }
+_RESUMABLE = ("run", "train", "tasks", "eval", "sft")
 _USAGE = "\n".join(
     [
         "usage: swe17 COMMAND [--flag=value ...]\n",
@@ -43,9 +44,8 @@ def dispatch(argv: list[str]) -> int:
         return 0 if argv else 2
     try:
         require(argv[0] in COMMANDS, f"unknown command {argv[0]!r}; there are: {', '.join(COMMANDS)}")
-        importlib.import_module(f"{__name__}.{argv[0]}").main(
-            f"swe17 {argv[0]}: {COMMANDS[argv[0]]}", argv[1:]
-        )
+        command = importlib.import_module(f"{__name__}.{argv[0]}")
+        command.main(f"swe17 {argv[0]}: {COMMANDS[argv[0]]}", argv[1:])
         sys.stdout.flush()
     except BrokenPipeError:  # as under `| head`
         os.dup2(os.open(os.devnull, os.O_WRONLY), sys.stdout.fileno())
@@ -68,6 +68,7 @@ def _report_unraisable(failure: "sys.UnraisableHookArgs") -> None:
 
 
 def main() -> NoReturn:
+    """The entry point."""
     sys.unraisablehook = _report_unraisable
     keep_compiled_programs()
     for logger in (absl.logging.get_absl_logger(), logging.getLogger("asyncio")):
@@ -77,8 +78,6 @@ def main() -> NoReturn:
     try:
         sys.exit(dispatch(sys.argv[1:]))
     except KeyboardInterrupt:
-        resumes = " The same command resumes." * (
-            sys.argv[1:2] in (["run"], ["train"], ["tasks"], ["eval"], ["sft"])
-        )
-        print(f"\nswe17: interrupted.{resumes}", file=sys.stderr, flush=True)
+        hint = " The same command resumes." if len(sys.argv) > 1 and sys.argv[1] in _RESUMABLE else ""
+        print(f"\nswe17: interrupted.{hint}", file=sys.stderr, flush=True)
         os._exit(130)  # after a second interrupt, threads are still at work; every write is atomic

@@ -1,21 +1,68 @@
+"""`swe17 eval`: measures pass@k, with a confidence interval."""
+
+import dataclasses
 import json
 from collections.abc import Iterator
+from pathlib import Path
 from typing import Any
 
 from swe17_jax.commands.flags import parse
-from swe17_jax.errors import SandboxError
-from swe17_jax.options import override
-from swe17_jax.run.evaluation import EvalConfig, evaluate_model, with_run_defaults
+from swe17_jax.commands.playing import PlayConfig, play_tasks, with_run_defaults
+from swe17_jax.errors import SandboxError, require
+from swe17_jax.grading.predictions import prediction
+from swe17_jax.options import option, override
+from swe17_jax.report.scores import summarise
+from swe17_jax.store.outputs import check_output, write_whole
+
+
+@dataclasses.dataclass(frozen=True)
+class EvalConfig(PlayConfig):
+    """The flags of `swe17 eval`."""
+
+    json: bool = option(False, "Print one JSON object.")
+    predictions: str = option("", "Also write each task's patch to this file, for SWE-bench's harness.")
+    episodes: str = option("", "Also write every episode to this file, as JSON Lines that `sft` reads.")
+
+
+def evaluate_model(config: EvalConfig) -> dict[str, Any]:
+    """Plays the tasks, writes any files that were asked for, and returns the scores."""
+    if config.predictions:
+        require(config.samples == 1, "--predictions holds one patch for each task, so it needs --samples=1")
+        check_output(config.predictions, config.tasks, flag="predictions")
+    if config.episodes:
+        check_output(config.episodes, config.tasks, config.predictions, flag="episodes")
+    played = play_tasks(config, bool(config.predictions), bool(config.episodes))
+    if config.episodes:
+        lines = (json.dumps(row) + "\n" for task in played.tasks for row in played.episodes[task.id])
+        write_whole(config.episodes, "".join(lines).encode())
+    scores, reasons = played.evaluation.scores, played.evaluation.reasons
+    errors = {
+        task.id: why[own.index(None)]
+        for task, own, why in zip(played.tasks, scores, reasons, strict=True)
+        if None in own
+    }
+    if all(score is None for own in scores for score in own):
+        raise SandboxError(f"no episode could be graded: {reasons[0][0]}")
+    if config.predictions:
+        name = Path(config.model or config.run_dir).name
+        # An empty patch would count as the model's failure.
+        tasks = [task for task in played.tasks if task.id not in errors or task.id in played.patches]
+        rows = (prediction(task, name, played.patches.get(task.id, "")) for task in tasks)
+        write_whole(config.predictions, "".join(rows).encode())
+    if not errors:
+        played.journal.remove()
+    facts = {"tasks": len(played.tasks), "samples": config.samples, "max_tokens": played.limits.max_tokens}
+    return facts | summarise(played.evaluation) | ({"task_errors": errors} if errors else {})
 
 
 def _defaults(given: dict[str, Any]) -> EvalConfig:
     """With --run_dir alone, the result is the run's own evaluation of that version."""
-    return override(
-        with_run_defaults(EvalConfig(), given), {"samples": 1} if given.get("predictions") else {}
-    )
+    config = with_run_defaults(EvalConfig(), given, its_samples=True)
+    return override(config, {"samples": 1}) if given.get("predictions") else config
 
 
 def main(title: str, argv: list[str]) -> None:
+    """Runs the command."""
     config = parse(title, argv, EvalConfig(), _defaults)
     result = evaluate_model(config)
     print(json.dumps(result) if config.json else "\n".join(_lines(result)))

@@ -22,7 +22,7 @@ _DEFINE: dict[Any, Callable[..., Any]] = {
 
 
 def parse(title: str, argv: list[str], config: T, defaults: Callable[[dict[str, Any]], T] | None = None) -> T:
-    """`config` with the flags laid over it. `defaults` picks another base from the flags given."""
+    """Returns `config` with the flags laid over it. `defaults` may pick another base from the flags given."""
     values = flags.FlagValues()
     values.set_gnu_getopt()
     for setting in settings(config):

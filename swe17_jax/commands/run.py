@@ -1,21 +1,21 @@
-from collections.abc import Callable
+"""`swe17 run`: the trainer and a rollout host in one process."""
+
 from typing import Any
 
 from swe17_jax.commands.flags import parse
-from swe17_jax.config import RunConfig, preset
-from swe17_jax.distributed import world
+from swe17_jax.config import RunConfig
 from swe17_jax.distributed.config import WorldConfig
 from swe17_jax.distributed.processes import joined
 from swe17_jax.report.metrics import Row, describe_evaluation
-from swe17_jax.run.local import run
-from swe17_jax.run.stored import stored_config
+from swe17_jax.run import preset, run
+from swe17_jax.run.load import stored_config
 from swe17_jax.store import documents, layout
 from swe17_jax.store.backends import open_store
 from swe17_jax.store.results import RunRecord
 
 
-def _defaults(given: dict[str, Any]) -> RunConfig:
-    """--run_dir alone is enough to resume. With --preset, the flags must say the whole config again."""
+def defaults(given: dict[str, Any]) -> RunConfig:
+    """The stored run's config if --run_dir holds one and no --preset is given, and otherwise the preset's."""
     if "run_dir" in given and "preset" not in given:
         record = documents.read(open_store(given["run_dir"]), layout.RUN, RunRecord)
         if record:
@@ -23,9 +23,15 @@ def _defaults(given: dict[str, Any]) -> RunConfig:
     return preset(given.get("preset", "default"))
 
 
-def main(title: str, argv: list[str], command: Callable[[RunConfig], list[Row]] = run) -> None:
-    config = parse(title, argv, RunConfig(), _defaults)
-    with joined(WorldConfig() if command is run else config.world):
-        for row in command(config):
-            if "eval/errors" in row and not world.rank():
-                print(describe_evaluation(row))
+def print_evaluations(rows: list[Row]) -> None:
+    """Prints a line for each step that was evaluated."""
+    for row in rows:
+        if "eval/errors" in row:
+            print(describe_evaluation(row))
+
+
+def main(title: str, argv: list[str]) -> None:
+    """Runs the command."""
+    config = parse(title, argv, RunConfig(), defaults)
+    with joined(WorldConfig()):
+        print_evaluations(run(config))

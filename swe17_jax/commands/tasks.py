@@ -1,9 +1,11 @@
+"""`swe17 tasks STEP`: the steps that build a task set."""
+
 import importlib
 
 from swe17_jax.commands.flags import parse
 from swe17_jax.errors import require
 
-# The module, its config, its function, and what it does. Only those under `run` load JAX.
+# Each step's module, config class, function and description. A module is imported only when its step runs.
 STEPS = {
     "import": (
         "curation.importing",
@@ -25,13 +27,13 @@ STEPS = {
         "Attack each verifier, and mend it or drop the task.",
     ),
     "calibrate": (
-        "run.calibration",
+        "commands.calibrate",
         "CalibrateConfig",
         "calibrate",
         "Keep the tasks in a band of solve rates.",
     ),
     "demonstrate": (
-        "run.demonstration_file",
+        "commands.demonstrate",
         "DemonstrateConfig",
         "write_demonstrations",
         "Have a script solve the tasks with the agent's tools, as data for sft.",
@@ -41,6 +43,7 @@ STEPS = {
 
 
 def main(title: str, argv: list[str]) -> None:
+    """Runs the command."""
     if argv[:1] in (["-h"], ["--help"], ["help"]):
         print(title, "", *(f"  {name:13}{step[-1]}" for name, step in STEPS.items()), sep="\n")
         print("\n`swe17 tasks STEP --help` lists a step's flags.")

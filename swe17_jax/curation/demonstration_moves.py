@@ -20,6 +20,8 @@ _LINES_AROUND = 5  # of a change, that are read
 
 @dataclasses.dataclass(frozen=True)
 class Move:
+    """One call of a demonstration."""
+
     call: Call
     summary: str  # what the script would write, if its context were full just before this move
     recall: Call | None = None  # and what it would then call first, to see again what the move needs
@@ -29,13 +31,15 @@ class Move:
 
 @dataclasses.dataclass(frozen=True)
 class Fix:
+    """A task's files before and after its solution."""
+
     task: Task
     before: Mapping[str, str]  # the text of each file that the solution changes, if it had any
     after: Changes
 
 
 def script(environment: type[Environment], fix: Fix, mistake_rate: float, rng: random.Random) -> list[Move]:
-    """Raises InputError if these tools cannot make the fix."""
+    """The moves that make a fix with this environment's tools. Raises InputError if they cannot."""
     has_tests = any(path.endswith(".py") and file_roles.is_test(path) for path in fix.task.files)
     if issubclass(environment, FunctionTools):
         moves = list(_rewrite_functions(fix, has_tests and rng.random() < mistake_rate, rng))

@@ -9,12 +9,15 @@ import sys
 from collections.abc import Hashable, Sequence
 from typing import Any
 
+import numpy as np
+
 from swe17_jax.agent import Environment
 from swe17_jax.agent.chat import Chat
 from swe17_jax.agent.config import AgentConfig
 from swe17_jax.agent.episode import Agent
 from swe17_jax.agent.limits import fit
 from swe17_jax.agent.messages import ASK_FOR_SUMMARY, assistant
+from swe17_jax.agent.source_digest import source_digest
 from swe17_jax.agent.tools import Call
 from swe17_jax.agent.trajectories import as_row
 from swe17_jax.config import MISTAKE_RATE
@@ -23,13 +26,17 @@ from swe17_jax.curation.journal import Journal
 from swe17_jax.errors import BrokenTask, InputError, SandboxError, require
 from swe17_jax.grading.verifier import Verifier
 from swe17_jax.parallel import in_threads
-from swe17_jax.presets.scripted import as_samples
 from swe17_jax.progress import bar, say
 from swe17_jax.records import SUCCESS, Grade, Node, Request, Samples, Submission, Task, as_text
-from swe17_jax.run.plugin import source_digest
 from swe17_jax.sandbox import SandboxConfig, check_sandbox, open_sandbox, usable_cores
 from swe17_jax.sandbox.workspace import at_start, originals
 from swe17_jax.tokenizer.text import Tokenizer
+
+
+def as_samples(ids: Sequence[int]) -> Samples:
+    """Dresses the tokens that a script wrote as an engine's samples."""
+    zeros, counts = np.zeros(len(ids), np.float32), np.zeros(len(ids), np.int32)
+    return Samples(np.array(ids, np.int32), zeros, zeros, counts, zeros > 0, counts, counts[:0])
 
 
 class _Player:
@@ -119,7 +126,7 @@ def demonstrate(
     mistake_rate: float = MISTAKE_RATE,
     seed: int = 0,
 ) -> list[dict[str, Any]]:
-    """A row for each task that the script solves. Those in the journal are not played again.
+    """Returns a row for each task that the script solves. Those in the journal are not played again.
 
     The script takes as many turns as it needs, so that it shows how an episode ends.
     """

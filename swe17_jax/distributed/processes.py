@@ -15,6 +15,7 @@ import msgspec
 from swe17_jax.caches import compiled_folder
 from swe17_jax.distributed import world
 from swe17_jax.distributed.config import WorldConfig
+from swe17_jax.distributed.operations import follow
 from swe17_jax.errors import InputError
 from swe17_jax.progress import say
 
@@ -24,7 +25,10 @@ _JOIN_S = 1800  # a pod's machines may start many minutes apart
 
 @contextlib.contextmanager
 def joined(config: WorldConfig) -> Iterator[None]:
-    """For the main thread, before JAX is first used. With several processes, its end exits them all."""
+    """Connects this process to the others of its role. When the block ends, all of them exit.
+
+    Enter it in the main thread, before JAX is first used.
+    """
     # Python's handlers would not run while the others are awaited, and a TPU's runtime installs its own.
     handlers = {number: signal.signal(number, signal.SIG_DFL) for number in _SIGNALS}
     try:
@@ -49,7 +53,7 @@ def joined(config: WorldConfig) -> Iterator[None]:
     threading.Thread(target=_watch, daemon=True).start()
     try:
         yield
-        world.follow()
+        follow()
     except KeyboardInterrupt:
         world.end(130, "interrupted. The same command resumes.")
     except Exception as error:

@@ -14,6 +14,8 @@ from swe17_jax.progress import say
 
 @dataclasses.dataclass(frozen=True)
 class ProfileConfig:
+    """Which steps to profile, and where the capture goes."""
+
     steps: str = option("", "A step, such as 5, or a range, such as 5-7, to capture for XProf or Perfetto.")
     dir: str = option("profiles", "The folder on this machine that the capture goes to.")
 
@@ -25,12 +27,13 @@ class ProfileConfig:
 
     @property
     def range(self) -> range:
+        """The chosen steps."""
         found = re.fullmatch(r"(\d{1,9})(?:-(\d{1,9}))?", self.steps)
         return range(int(found[1]), int(found[2] or found[1]) + 1) if found else range(0)
 
 
 class Profiler:
-    """Captures all of this process while the step that it was last told of is a chosen one."""
+    """Captures everything that this process does during the chosen steps."""
 
     def __init__(self, config: ProfileConfig) -> None:
         self._steps, self._folder, self._on = config.range, os.path.expanduser(config.dir), False
@@ -44,6 +47,7 @@ class Profiler:
         self.at(0)
 
     def at(self, step: int) -> None:
+        """Tells the profiler which step is under way, so that it starts or stops. 0 stands for none."""
         if step in self._steps and not self._on:
             options = jax.profiler.ProfileOptions()
             options.python_tracer_level = 0  # which would slow the agents and the scheduler several times

@@ -1,1 +1,30 @@
 """Ready-made runs: settings, tasks and, for the small ones, a model."""
+
+import os
+from typing import Any, TypeVar
+
+from swe17_jax.config import RunConfig
+from swe17_jax.errors import require
+from swe17_jax.options import flatten, override
+from swe17_jax.presets import default, long, repo, tiny
+
+T = TypeVar("T")
+
+PRESETS = {"default": default.PRESET, "tiny": tiny.PRESET, "long": long.PRESET, "repo": repo.PRESET}
+
+
+def configure(name: str, settings: dict[str, Any]) -> RunConfig:
+    """A preset's config, with some settings changed."""
+    require(name in PRESETS, f"unknown preset {name!r}; there are: {', '.join(PRESETS)}")
+    settings = {key: os.fspath(v) if isinstance(v, os.PathLike) else v for key, v in settings.items()}
+    defaults = {"preset": name, "run_dir": f"runs/{name}", **PRESETS[name].settings}
+    return override(RunConfig(), defaults | settings)
+
+
+def with_preset(config: T, given: dict[str, Any]) -> T:
+    """Gives another command's config the agent and engine settings of the --preset among the flags given."""
+    if given.get("preset") not in PRESETS:
+        return config
+    settings, own = PRESETS[given["preset"]].settings, flatten(config)
+    shared = [name for name in settings if name.startswith(("agent.", "engine.")) and name in own]
+    return override(config, {name: settings[name] for name in shared})

@@ -1,4 +1,4 @@
-"""The built-in tasks: one-line functions with one slip each, from `default.toml`."""
+"""The default preset: SmolLM2 repairs one-line functions with one slip each, from `default.toml`."""
 
 import ast
 import hashlib
@@ -9,6 +9,7 @@ from importlib import resources
 from typing import Any
 
 from swe17_jax.records import Case, Task
+from swe17_jax.run.preset_type import Preset
 
 HELD_OUT_FUNCTIONS = 60
 
@@ -55,3 +56,10 @@ def _is_plain_json(value: Any) -> bool:
         return bool(json.loads(json.dumps(value)) == value)
     except TypeError:
         return False
+
+
+PRESET = Preset(
+    settings={},
+    training_tasks=lambda sandbox: repair_tasks()[0],
+    held_out_tasks=lambda sandbox: repair_tasks()[1],
+)

@@ -15,6 +15,7 @@ _LEAST_DISTANCE = 3  # in pages
 
 
 def answer_file(values: str) -> str:
+    """The source of the file in which the agent leaves its answer."""
     return f"def values():\n    return {values!r}\n"
 
 

@@ -1,6 +1,7 @@
-"""The repo preset's tasks: bugs planted in short functions of real packages, which are fetched at first use.
+"""The repo preset: SmolLM2 fixes bugs that are planted in short functions of real packages.
 
-Only source archives are fetched, and they are unpacked, never built: their code runs in the sandbox alone.
+The packages are fetched at first use. Their source archives are unpacked and never built, so their code runs
+only in the sandbox.
 """
 
 import dataclasses
@@ -16,6 +17,7 @@ from swe17_jax.curation.synth import SynthConfig, plant_in_repo
 from swe17_jax.errors import InputError, SandboxError, require
 from swe17_jax.progress import say
 from swe17_jax.records import Task
+from swe17_jax.run.preset_type import Preset
 from swe17_jax.sandbox import SandboxConfig
 from swe17_jax.store.outputs import write_whole
 from swe17_jax.tasks.files import dump_tasks, load_tasks
@@ -32,6 +34,8 @@ _TIMEOUT_S = 30.0  # for suites of a second or two, on cores that also train and
 
 @dataclasses.dataclass(frozen=True)
 class Package:
+    """A pinned release of a package, and which of its files to plant bugs in."""
+
     name: str
     version: str
     sha256: str  # of its source archive
@@ -95,7 +99,7 @@ def fetch(package: Package, folder: Path) -> None:
 
 
 def tasks_of(package: Package, sandbox: SandboxConfig) -> list[Task]:
-    """They are made once, and kept in the cache. Interrupted work resumes."""
+    """One package's tasks. They are made once and kept in the cache, and interrupted work resumes."""
     choices = {name: getattr(package, name) for name in ("count", "source_files", "test_files")}
     config = dataclasses.replace(DIFFICULTY, **choices)
     digest = xxhash.xxh3_64_hexdigest(repr((package, config.operators, config.max_function_chars)).encode())
@@ -115,4 +119,30 @@ def tasks_of(package: Package, sandbox: SandboxConfig) -> list[Task]:
 
 
 def package_tasks(packages: tuple[Package, ...], sandbox: SandboxConfig) -> list[Task]:
+    """The tasks of several packages."""
     return [task for package in packages for task in tasks_of(package, sandbox)]
+
+
+PRESET = Preset(
+    settings={
+        "steps": 16,
+        "warm_start.tasks": 40,
+        "train.checkpoint_every": 5,
+        "rollout.group_size": 4,
+        "rollout.eval_every": 0,
+        "rollout.eval_samples": 2,
+        "engine.slots": 32,
+        "length.penalty": "alternating",
+        "length.kept_reward": 0.8,
+        "length.second_cost": 0.0,  # on two cores, that time is mostly the wait for one
+        "agent.tools": "functions",
+        "agent.system": "You fix bugs.",
+        "agent.max_turns": 6,
+        "agent.context": 672,
+        "agent.max_tokens": 80,
+        "agent.observation_tokens": 80,
+        "agent.summary_tokens": 32,
+    },
+    training_tasks=lambda sandbox: package_tasks(TRAINING, sandbox),
+    held_out_tasks=lambda sandbox: package_tasks(HELD_OUT, sandbox),
+)

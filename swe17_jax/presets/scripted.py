@@ -9,6 +9,7 @@ import numpy as np
 from swe17_jax.agent.chat import Chat
 from swe17_jax.agent.config import AgentConfig
 from swe17_jax.agent.episode import Agent
+from swe17_jax.curation.demonstrations import as_samples
 from swe17_jax.errors import SandboxError
 from swe17_jax.parallel import in_threads
 from swe17_jax.progress import bar
@@ -20,12 +21,6 @@ from swe17_jax.train.packing import Example, from_segment
 _AT_ONCE = 64
 
 
-def as_samples(ids: Sequence[int]) -> Samples:
-    """Tokens that a script wrote, as if they were sampled."""
-    zeros, counts = np.zeros(len(ids), np.float32), np.zeros(len(ids), np.int32)
-    return Samples(np.array(ids, np.int32), zeros, zeros, counts, zeros > 0, counts, counts[:0])
-
-
 @dataclasses.dataclass(frozen=True)
 class Script:
     """Implements `protocols.Sampler` with a function from a context's text to the reply."""
@@ -34,18 +29,22 @@ class Script:
     reply: Callable[[str, np.random.Generator], str]
 
     async def generate(self, request: Request) -> Samples:
+        """Writes the reply to the request's context."""
         rng = np.random.default_rng([request.seed, len(request.prompt)])
         text = self.reply(self.tokenizer.decode(request.prompt), rng)
         return as_samples(self.tokenizer.reply(text)[: request.max_tokens])
 
     def release(self, context: Hashable) -> None:
-        """It keeps nothing."""
+        """Does nothing, since a script keeps no context."""
 
 
 def demonstrate(
     limits: AgentConfig, chat: Chat, reply: Callable[[str, np.random.Generator], str], tasks: Sequence[Task]
 ) -> list[Example]:
-    """Nothing is graded, and the tools must do without a sandbox: a trainer may have none."""
+    """Has `reply` play every task, and returns its contexts as examples for SFT.
+
+    Nothing is graded, and the tools must do without a sandbox, since a trainer's machine may have none.
+    """
 
     def no_sandbox(task: Task) -> Sandbox:
         raise SandboxError("a demonstration has no sandbox")

@@ -73,6 +73,7 @@ def teach(
     seed: int,
     devices: DeviceConfig,
 ) -> Params:
+    """Trains the model that `files` describe on the examples, from random weights."""
     model = config_of(files)
     params, _ = fine_tune(
         random_params(model, seed),

@@ -1,4 +1,4 @@
-"""The tiny preset's model and warm start."""
+"""The tiny preset: a model made on the spot learns to repair one wrong arithmetic operation."""
 
 from swe17_jax.agent.one_turn import demonstration, one_turn_prompt
 from swe17_jax.distributed.config import DeviceConfig
@@ -6,6 +6,7 @@ from swe17_jax.model.transformer import Params
 from swe17_jax.presets import small_model
 from swe17_jax.presets.tiny_tasks import arithmetic_tasks, careless_demonstrations
 from swe17_jax.progress import say
+from swe17_jax.run.preset_type import Preset, SmallModel
 from swe17_jax.tokenizer.text import Tokenizer
 from swe17_jax.train.packing import from_demonstration
 
@@ -13,12 +14,26 @@ WARM_START_STEPS = 300
 
 
 def model_files() -> dict[str, bytes]:
+    """The model's config, and a tokenizer fitted to the tasks."""
     texts = (f"user\n{one_turn_prompt(task).request}\nassistant\n" for task in arithmetic_tasks()[0])
     return small_model.model_files(texts, vocab_size=512)
 
 
 def warm_start(files: dict[str, bytes], seed: int, devices: DeviceConfig) -> Params:
+    """Trains a model that knows the format and the skill, but mostly leaves the bug in."""
     say("Warm-starting a small model on demonstrations that are right a third of the time")
     tokenizer, tasks = Tokenizer(files), careless_demonstrations(arithmetic_tasks()[0])
     examples = [from_demonstration(*demonstration(tokenizer, task)) for task in tasks]
     return small_model.teach(files, examples, WARM_START_STEPS, 16, seed, devices)
+
+
+PRESET = Preset(
+    settings={
+        "model": "",
+        "steps": 30,
+        "optimizer.learning_rate": 0.001,
+    },
+    training_tasks=lambda sandbox: arithmetic_tasks()[0],
+    held_out_tasks=lambda sandbox: arithmetic_tasks()[1],
+    model=SmallModel(model_files, warm_start),
+)

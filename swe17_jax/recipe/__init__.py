@@ -1,4 +1,4 @@
-"""The method's maths, with no I/O.
+"""The method's maths, with no I/O. `train/step.py` puts these parts together.
 
 Shapes are in names: N tokens, V vocabulary, D hidden size, K kept-set width, E kept entries laid end to end.
 """

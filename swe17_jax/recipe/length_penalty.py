@@ -13,6 +13,8 @@ from swe17_jax.records import SUCCESS, Episode, Group
 
 @dataclasses.dataclass(frozen=True)
 class LengthConfig:
+    """When the length penalty applies, and what an episode costs."""
+
     penalty: str = option(
         "off",
         "Which steps penalise a success that costs more than its task's budget.",
@@ -35,18 +37,22 @@ class LengthConfig:
             require(0 <= getattr(self, name) < math.inf, f"length.{name} must be 0 or more, and finite")
 
     def is_active(self, step: int) -> bool:
-        """Steps count from 1."""
+        """Whether this step, counted from 1, is in a budget phase."""
         alternate = (step - 1) // self.phase_steps % 2 == 1
         return self.penalty == "always" or (self.penalty == "alternating" and alternate)
 
     def cost(self, episode: Episode) -> float:
+        """The weighted sum of an episode's sampled tokens, turns and seconds in tools."""
         # Whole seconds, or the timer's jitter would rank episodes that are otherwise alike.
         seconds = int(episode.tool_s)
         return self.token_cost * episode.length + self.turn_cost * episode.turns + self.second_cost * seconds
 
 
 def budget(config: LengthConfig, group: Group, fixed: Mapping[str, float]) -> float | None:
-    """The task's fixed budget, or else this group's estimate of it. None if the group is to be spared."""
+    """The cost that this group's successes should stay within, or None if the penalty spares the group.
+
+    A task keeps the first budget that was estimated for it. `fixed` holds those, by task id.
+    """
     costs = [config.cost(e) for e, score in zip(group.scored, group.scores, strict=True) if score >= SUCCESS]
     if config.penalty == "off" or not costs or len(costs) / len(group.scored) < config.min_solve_rate:
         return None
@@ -54,11 +60,11 @@ def budget(config: LengthConfig, group: Group, fixed: Mapping[str, float]) -> fl
 
 
 def rewards(config: LengthConfig, group: Group, step: int, fixed: Mapping[str, float]) -> list[float]:
-    """Of the group's scored episodes, for the update that makes `step`."""
+    """The rewards of a group's scored episodes in this step: their scores, cut if they are over budget."""
     limit = budget(config, group, fixed) if config.is_active(step) else None
+    if limit is None:
+        return group.scores
     return [
-        score * config.kept_reward
-        if limit is not None and score >= SUCCESS and config.cost(e) > limit
-        else score
-        for e, score in zip(group.scored, group.scores, strict=True)
+        score * config.kept_reward if score >= SUCCESS and config.cost(episode) > limit else score
+        for episode, score in zip(group.scored, group.scores, strict=True)
     ]

@@ -1,20 +1,22 @@
-"""From rewards to advantages, and from advantages to the loss."""
+"""The objective: the choice of advantage and loss, which a user can replace."""
 
 import dataclasses
 import math
-from collections.abc import Sequence
 
 import jax
 import jax.numpy as jnp
 import numpy as np
-from numpy.typing import ArrayLike
 
 from swe17_jax.errors import require
 from swe17_jax.options import option
+from swe17_jax.recipe.advantages import advantages
+from swe17_jax.recipe.losses import masked_ratio_loss
 
 
 @dataclasses.dataclass(frozen=True)
 class LossConfig:
+    """The settings of the default objective."""
+
     replay: bool = option(True, "Score each token over its recorded kept-set, not the whole vocabulary.")
     replay_routing: bool = option(True, "Send each token to the experts that the sampler chose for it.")
     baseline: str = option(
@@ -30,18 +32,6 @@ class LossConfig:
         require(self.ratio_limit > 1, f"ratio_limit must be above 1, not {self.ratio_limit}")
 
 
-def has_signal(rewards: Sequence[float]) -> bool:
-    return len(set(rewards)) > 1
-
-
-def advantages(rewards: ArrayLike, lengths: ArrayLike, baseline: str = "length") -> np.ndarray:
-    """A = R − b, with b = Σ RᵢLᵢ / Σ Lᵢ (Cognition's length-weighted baseline) or the plain mean."""
-    # Measured from the first reward, equal rewards give exactly zero.
-    shifted = np.array(rewards, np.float64)
-    shifted -= shifted[0]
-    return shifted - np.average(shifted, weights=np.asarray(lengths) if baseline == "length" else None)
-
-
 @dataclasses.dataclass(frozen=True)
 class Objective:
     """What a step minimises. For an ablation, override either method and name the subclass in --objective."""
@@ -49,22 +39,24 @@ class Objective:
     config: LossConfig = LossConfig()
 
     def advantages(self, rewards: np.ndarray, lengths: np.ndarray) -> np.ndarray:
-        """One for each episode of a group, in NumPy. The rewards are after the length penalty, and differ."""
+        """Returns an advantage for each episode of one group. It runs in NumPy.
+
+        `rewards` are after the length penalty, and are never all equal. `lengths` count sampled tokens.
+        """
         return advantages(rewards, lengths, self.config.baseline)
 
     def loss(self, log_pi: jax.Array, log_mu: jax.Array, advantage: jax.Array) -> jax.Array:
-        """Each token's term, in JAX: −A·ρ·[1/c ≤ ρ ≤ c], with ρ = π/μ."""
-        masked = jnp.abs(log_pi - log_mu) > math.log(self.config.ratio_limit)
-        # Masking before exp keeps an overflow out of the gradient, where 0 × inf would be NaN.
-        return jnp.where(masked, 0, -advantage * jnp.exp(jnp.where(masked, 0, log_pi - log_mu)))
+        """Returns each token's loss. It runs in JAX, and the arrays all have one shape."""
+        return masked_ratio_loss(log_pi, log_mu, advantage, self.config.ratio_limit)
 
 
 def policy_loss(
     log_pi_N: jax.Array, log_mu_N: jax.Array, advantage_N: jax.Array, real_N: jax.Array, objective: Objective
 ) -> tuple[jax.Array, dict[str, jax.Array]]:
-    """The objective over the tokens that are not padding, and per-token diagnostics.
+    """Sums the objective's loss over the tokens that are not padding, and gives per-token diagnostics.
 
-    A sum, so that any split into micro-batches adds up: the step divides by its number of sampled tokens.
+    It is a sum so that any split into micro-batches adds up. The step divides by its number of sampled
+    tokens.
     """
     log_pi_N, log_mu_N = jnp.where(real_N, log_pi_N, 0), jnp.where(real_N, log_mu_N, 0)
     log_ratio_N = log_pi_N - log_mu_N

@@ -17,6 +17,8 @@ _SLACK = 1e-6
 
 @dataclasses.dataclass(frozen=True)
 class SamplingConfig:
+    """The sampling distribution, which the sampler draws from and the trainer scores."""
+
     top_p: float = option(0.95, "Mass of the kept-set. 1 samples from the whole vocabulary, with no cap.")
     temperature: float = option(1.0, "Divides the logits, in the sampler and the trainer alike.")
     max_kept: int = option(64, "Cap on a kept-set's size. It is part of the policy.")
@@ -28,6 +30,8 @@ class SamplingConfig:
 
 
 class Draw(NamedTuple):
+    """One sampled token, and what the trainer needs to score it in the same way."""
+
     token: jax.Array  # int32
     logprob: jax.Array  # log μ, renormalised over `kept`
     entropy: jax.Array  # of the whole vocabulary

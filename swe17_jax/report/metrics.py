@@ -7,8 +7,8 @@ from swe17_jax.parallel import in_threads
 from swe17_jax.protocols import Store
 from swe17_jax.report.scores import paired_gain, summarise
 from swe17_jax.store import documents, layout
+from swe17_jax.store.pins import pinned
 from swe17_jax.store.results import Evaluation, StepMetrics
-from swe17_jax.store.versions import pinned
 
 T = TypeVar("T")
 Row = dict[str, Any]

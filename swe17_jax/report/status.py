@@ -5,9 +5,10 @@ from typing import Any
 
 from swe17_jax.protocols import Store
 from swe17_jax.store import documents, layout
+from swe17_jax.store.done import is_done
 from swe17_jax.store.heartbeat import FINISHED, STOPPED, HostStatus, TrainerStatus, read_hosts
 from swe17_jax.store.results import read_run
-from swe17_jax.store.versions import History, is_done
+from swe17_jax.store.versions import History
 from swe17_jax.sync.config import SyncConfig
 
 _OF_A_HOST = ("name", "version", "digest", "tokens_per_s", "fetch_s", "pause_s", "activity")

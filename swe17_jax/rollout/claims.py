@@ -7,13 +7,13 @@ import time
 from swe17_jax.protocols import Store
 from swe17_jax.store import documents, layout
 from swe17_jax.store.heartbeat import STOPPED, HostStatus
-from swe17_jax.store.versions import Note, pinned, unpin
+from swe17_jax.store.pins import Note, pinned, unpin
 from swe17_jax.sync.config import SyncConfig
 
 
 @dataclasses.dataclass
 class _Watch:
-    """Of another host's claim."""
+    """What this host has seen of another's claim."""
 
     attempt: int = 0
     beat: HostStatus | None = None
@@ -21,15 +21,17 @@ class _Watch:
 
 
 class Claims:
+    """Shares out the evaluations among the hosts, with no word between them but the store."""
+
     def __init__(self, store: Store, host: str, config: SyncConfig) -> None:
         self._store, self._host, self._config = store, host, config
         self._watches: dict[tuple[int, int], _Watch] = {}
         self._idle = (-1, -1), -math.inf  # what was last asked in vain, and when
 
     def take(self, newest: int, epoch: int) -> int | None:
-        """The earliest version up to `newest` that this host should evaluate.
+        """Claims and returns the earliest version up to `newest` that needs an evaluation, if there is one.
 
-        A new trainer's epoch voids all claims: its hosts may well have died with the last.
+        A new trainer's epoch voids all claims, since the hosts may well have died with the last trainer.
         """
         asked, when = self._idle
         if asked == (newest, epoch) and time.monotonic() - when < self._config.beat_s:

@@ -24,7 +24,7 @@ def nth_task(tasks: Sequence[Task], seed: int, number: int) -> Task:
 
 
 class Draws:
-    """That walk, skipping a task more often the more groups in a row it has given no signal."""
+    """Walks through the tasks, and skips one more often the more groups in a row it has given no signal."""
 
     def __init__(self, tasks: Sequence[Task], seed: int, floor: float, spare_solved: bool) -> None:
         self._walk = (nth_task(tasks, seed, number) for number in itertools.count())
@@ -32,9 +32,11 @@ class Draws:
         self._silent: collections.Counter[str] = collections.Counter()
 
     def draw(self) -> Task:
+        """The next task to play."""
         return next(task for task in self._walk if self._random.random() < self._chance(task))
 
     def record(self, group: Group) -> None:
+        """Notes whether a finished group had signal."""
         scores = group.scores
         if len(scores) < 2:  # errors say nothing about the task
             return

@@ -4,11 +4,13 @@ import asyncio
 import time
 
 from swe17_jax.distributed import world
+from swe17_jax.distributed.operations import Operation, on_all_processes
 from swe17_jax.errors import Error
 from swe17_jax.progress import say
 from swe17_jax.protocols import Engine, Store
 from swe17_jax.store import documents, layout
-from swe17_jax.store.versions import Manifest, Note
+from swe17_jax.store.pins import Note
+from swe17_jax.store.versions import Manifest
 from swe17_jax.sync.cache import Cache
 from swe17_jax.sync.codec import DeltaError
 from swe17_jax.sync.subscriber import Subscriber
@@ -17,10 +19,12 @@ _REQUESTS_IN_A_ROW = 3  # after that the fault is this host's, and more snapshot
 
 
 class Follower:
+    """Downloads versions and hands them to an engine."""
+
     def __init__(self, store: Store, engine: Engine, host: str, cache: Cache | None = None) -> None:
         self._store, self._engine, self._host = store, engine, host
         self._subscriber = Subscriber(store, cache, needs=engine.needs)
-        self._fetch = world.everywhere(self._fetch_here)
+        self._fetch = on_all_processes(Operation.FETCH_WEIGHTS, self._fetch_here)
         self._requests: set[str] = set()  # since it last reached the latest version
         self.history = self._subscriber.history
         self.held: Manifest | None = None  # by the engine
@@ -28,7 +32,10 @@ class Follower:
         self.stuck = ""  # why it cannot reach the latest version
 
     async def move_to(self, version: int) -> bool:
-        """The engine goes on generating until all is fetched and verified. False leaves it as it was."""
+        """Brings the engine to a version, or returns False and leaves it as it was.
+
+        The engine goes on generating until everything is fetched and verified.
+        """
         if self.held and self.held.version == version:
             return True
         started, subscriber = time.monotonic(), self._subscriber

@@ -15,13 +15,12 @@ _BROKEN_IN_A_ROW = 64
 
 
 class Grader:
-    """A group's episodes often write the same code. That is run once."""
+    """Grades submissions. Episodes of a group often write the same code, which is then run only once."""
 
     def __init__(self, config: SandboxConfig) -> None:
         self._config = config
-        self._pool = concurrent.futures.ThreadPoolExecutor(
-            usable_cores()
-        )  # its own, so the engine never queues
+        # A pool of its own, so that the engine's threads never wait behind grades.
+        self._pool = concurrent.futures.ThreadPoolExecutor(usable_cores())
         self._grades: collections.OrderedDict[tuple, asyncio.Future[Grade]] = collections.OrderedDict()
         self._broken = 0
 

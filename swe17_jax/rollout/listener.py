@@ -11,6 +11,8 @@ from swe17_jax.store.results import read_run
 
 
 class Listener:
+    """Reads the trainer's heartbeat and the run's record."""
+
     def __init__(self, store: Store, silence_s: float) -> None:
         self._store, self._silence_s = store, silence_s
         self._heard_at = time.monotonic()  # by our own clock, which need not agree with the trainer's
@@ -20,19 +22,23 @@ class Listener:
 
     @property
     def steps(self) -> int:
+        """The run's last step, which a resumed trainer may have changed."""
         return self.run.config["steps"]
 
     @property
     def is_gone(self) -> bool:
+        """Whether the trainer has left or fallen silent."""
         return self._silent or (self.trainer is not None and self.trainer.activity in (STOPPED, FINISHED))
 
     @property
     def reason_to_pause(self) -> str:
+        """Why hosts should not play just now, or an empty string."""
         if self.is_gone or self.trainer is None:
             return "waiting for a trainer"
         return "paused: the trainer has enough groups" if self.trainer.backlog_full else ""
 
     def listen(self) -> None:
+        """Reads the store again."""
         heard, known = documents.read_or_skip(self._store, layout.TRAINER_STATUS, TrainerStatus), self.trainer
         run = read_run(self._store)  # second, so that it is no older than the trainer that was heard
         require(run.id == self.run.id, f"the run in {self._store.url('')} was replaced by another")

@@ -11,7 +11,7 @@ from swe17_jax.sandbox import SandboxConfig, usable_cores
 
 
 class Soundness:
-    """A task whose own solution fails would teach nothing, or something wrong."""
+    """Says whether a task's own solution passes. If not, the task would teach nothing, or something wrong."""
 
     def __init__(self, config: SandboxConfig, tasks: int) -> None:
         self._config, self._tasks = config, tasks
@@ -35,4 +35,5 @@ class Soundness:
 
 
 def describe(task: Task, fault: str) -> str:
+    """A task's id and the first line of its fault, for a message."""
     return f"{task.id!r} ({fault.partition(chr(10))[0][:200]})"

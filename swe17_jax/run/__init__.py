@@ -1,17 +1,36 @@
-"""Configs, presets and the choice of back ends: what the commands do, for a notebook to call."""
+"""Creates, loads and starts runs. `preset` and `run` are the Python API.
 
-import importlib
+Their imports wait for the first call, so that a command that only reads a run does not load the presets.
+"""
+
+from collections.abc import Callable
 from typing import TYPE_CHECKING, Any
 
 if TYPE_CHECKING:
-    from swe17_jax.config import preset
-    from swe17_jax.run.local import run
+    from swe17_jax.config import RunConfig
 
 __all__ = ["preset", "run"]
 
 
-def __getattr__(name: str) -> Any:
-    # Imported on first use, so that `swe17 status` does not wait for JAX.
-    if name not in __all__:
-        raise AttributeError(f"module {__name__!r} has no attribute {name!r}")
-    return getattr(importlib.import_module({"preset": "..config", "run": ".local"}[name], __name__), name)
+def preset(name: str = "default", **settings: Any) -> "RunConfig":
+    """A preset's config, with some settings changed. They are named as the flags are.
+
+    For example: `preset("tiny", steps=5, **{"sampling.top_p": 1})`.
+    """
+    from swe17_jax.presets import configure
+
+    return configure(name, settings)
+
+
+def run(
+    config: "RunConfig", *, watch: Callable[[list[dict[str, Any]]], object] | None = None
+) -> list[dict[str, Any]]:
+    """Trains until the last step is published and evaluated, and returns the metrics, a row for each step.
+
+    If the run exists it is resumed. KeyboardInterrupt finishes the step under way and saves a checkpoint.
+    `watch` is called with all the rows so far, in this thread, whenever there are new ones.
+    """
+    from swe17_jax.presets import PRESETS
+    from swe17_jax.run.start import start
+
+    return start(config, PRESETS[config.preset], with_host=True, watch=watch)

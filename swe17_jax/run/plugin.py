@@ -1,26 +1,21 @@
 """Loads a user's environment or objective. Only a process's own flag can name such code."""
 
-import ast
-import codecs
-import contextlib
 import functools
 import importlib
 import importlib.machinery
 import importlib.util
 import sys
-import sysconfig
-from collections.abc import Iterable
 from pathlib import Path
 from types import ModuleType
 from typing import TypeVar
 
 import jax
 import numpy as np
-import xxhash
 
 from swe17_jax.agent import Environment
 from swe17_jax.agent.config import AgentConfig
 from swe17_jax.agent.function_tools import FunctionTools
+from swe17_jax.agent.source_digest import user_source_digest
 from swe17_jax.agent.tools import tools_of
 from swe17_jax.errors import InputError, require
 from swe17_jax.recipe.objective import LossConfig, Objective
@@ -29,6 +24,7 @@ T = TypeVar("T")
 
 
 def class_name(plugin: str) -> str:
+    """The CLASS in FILE.py:CLASS or MODULE:CLASS."""
     return plugin.rpartition(":")[2]
 
 
@@ -63,75 +59,26 @@ def _load(flag: str, value: str, base: type[T], package: str) -> type[T]:
 
 
 def load_plugin(plugin: str) -> type[Environment]:
+    """Imports the Environment subclass that --plugin names."""
     found = _load("plugin", plugin, Environment, "agent")
     require(tools_of(found), f"--plugin={plugin} lists no tools")
     return found
 
 
 def environment_for(plugin: str, agent: AgentConfig) -> type[Environment]:
+    """The plug-in if one is named, and otherwise the built-in tools that --agent.tools chooses."""
     if plugin:
         return load_plugin(plugin)
     return FunctionTools if agent.tools == "functions" else Environment
 
 
-def source_digest(kind: type) -> str:
-    """Of the files that define a class and its bases, so that what an edited plug-in did is not reused."""
-    ours = [base.__module__ for base in kind.__mro__ if base.__module__.startswith("swe17_jax.")]
-    return _digest([*_own_files(kind), *(Path(str(sys.modules[name].__file__)) for name in ours)])
-
-
 def plugin_digest(plugin: str) -> str:
-    """Of the user's code alone, so that a run outlasts an upgrade of swe17."""
-    return _digest(_own_files(load_plugin(plugin)))
-
-
-def _digest(files: Iterable[Path]) -> str:
-    """The same wherever the files lie, and however their lines end."""
-    texts = (path.read_bytes().removeprefix(codecs.BOM_UTF8).replace(b"\r\n", b"\n") for path in files)
-    return xxhash.xxh3_64_hexdigest(b"\0".join(sorted(texts)))
-
-
-def _own_files(kind: type) -> set[Path]:
-    """The modules of a class and its bases, and those that they import, less swe17 and libraries."""
-    libraries = [sysconfig.get_path(name) for name in ("stdlib", "purelib", "platlib")]
-    packages = {base.__module__.partition(".")[0] for base in kind.__mro__}
-    waiting, seen, files = [base.__module__ for base in kind.__mro__], set(), set()
-    while waiting:
-        name = waiting.pop()
-        package, file = name.partition(".")[0], _file_of(name)
-        is_library = not file or package == "swe17_jax" or any(map(Path(file).is_relative_to, libraries))
-        if (
-            name in seen
-            or not file.endswith(".py")
-            or (is_library and package not in packages - {"swe17_jax"})
-        ):
-            continue
-        seen.add(name)
-        files.add(Path(file))
-        for node in ast.walk(ast.parse(Path(file).read_bytes())):
-            if isinstance(node, ast.Import):
-                waiting += [alias.name for alias in node.names]
-            elif isinstance(node, ast.ImportFrom):
-                here = name if file.endswith("__init__.py") else name.rpartition(".")[0]
-                with contextlib.suppress(ImportError):
-                    origin = importlib.util.resolve_name("." * node.level + (node.module or ""), here)
-                    waiting += [origin, *(f"{origin}.{alias.name}" for alias in node.names)]
-    return files
-
-
-def _file_of(module: str) -> str:
-    """Also of one that is only imported inside a function. None of it is run."""
-    if loaded := sys.modules.get(module):
-        return getattr(loaded, "__file__", None) or ""
-    folders, spec = None, None
-    for part in module.split("."):
-        spec = importlib.machinery.PathFinder.find_spec(part, folders)
-        folders = list(spec.submodule_search_locations or ()) if spec else []
-    return (spec and spec.origin) or ""
+    """A hash of a plug-in's source."""
+    return user_source_digest(load_plugin(plugin))
 
 
 def probe(objective: Objective) -> np.ndarray:
-    """What it makes of a made-up group and tokens. A run keeps this, to tell an objective that was edited."""
+    """An objective's results on a fixed test input. A run stores them, to notice a change."""
     advantages = objective.advantages(np.array([1.0, 0.0, 0.5, 0.0]), np.array([4, 90, 2, 1500]))
     require(np.shape(advantages) == (4,), "it must give an advantage for each episode")
     log_ratio, advantage = np.meshgrid(np.linspace(-2.47, 2.53, 21), [-1.5, 0.25])
@@ -151,7 +98,7 @@ def probe(objective: Objective) -> np.ndarray:
 
 
 def load_objective(name: str, config: LossConfig) -> Objective:
-    """It is tried at once, so that a slip shows before any episode is played."""
+    """Builds the objective that --objective names, and tries it before any episode is played."""
     if not name:
         return Objective(config)
     kind = _load("objective", name, Objective, "recipe")

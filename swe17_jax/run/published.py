@@ -28,6 +28,7 @@ def read_version(store: Store, flag: str) -> int:
 
 
 def find_version(history: History, version: int) -> Manifest:
+    """The manifest of a version, which may be LATEST."""
     require(
         history.refresh() if version == LATEST else history.count(), "the run has published no weights yet"
     )
@@ -37,6 +38,7 @@ def find_version(history: History, version: int) -> Manifest:
 
 
 def fetch_version(subscriber: Subscriber, version: int) -> Manifest:
+    """Brings a subscriber's weights to a version, which may be LATEST."""
     manifest = find_version(subscriber.history, version)
     try:
         subscriber.advance(manifest.version)

@@ -5,6 +5,7 @@ import functools
 import importlib.metadata
 import os
 import threading
+from typing import Any
 
 import jax
 from jax.sharding import Mesh
@@ -24,42 +25,79 @@ from swe17_jax.errors import require
 from swe17_jax.model.config import ModelConfig
 from swe17_jax.model.hf.hub import config_of
 from swe17_jax.model.transformer import compute_dtype
+from swe17_jax.options import flatten, override
 from swe17_jax.progress import say
 from swe17_jax.protocols import Engine, Store
 from swe17_jax.recipe.sampling import SamplingConfig
 from swe17_jax.rollout.grader import Grader
-from swe17_jax.rollout.host import Assignment, Host
+from swe17_jax.rollout.host import Host
+from swe17_jax.rollout.lockstep import LockstepHost
 from swe17_jax.rollout.play import groups_in_flight
-from swe17_jax.rollout.soundness import Soundness
 from swe17_jax.run.devices import mesh_for
+from swe17_jax.run.fingerprints import check_objective, check_plugin
+from swe17_jax.run.load import StoredRun, shared_settings
 from swe17_jax.run.plugin import load_objective
-from swe17_jax.run.stored import StoredRun, check_objective, check_plugin, shared_settings
+from swe17_jax.run.preset_type import Preset
 from swe17_jax.sandbox import SandboxConfig, open_sandbox, usable_cores
 from swe17_jax.store.backends import is_bucket
+from swe17_jax.store.done import is_done
+from swe17_jax.store.versions import History
 from swe17_jax.sync.cache import Cache
-from swe17_jax.sync.config import SyncConfig
+from swe17_jax.train.chooser import Chooser, LockstepChooser
 from swe17_jax.train.gradient import replays, rl_loss
+from swe17_jax.train.intake import GroupFormat
 from swe17_jax.train.learner import Learner
 from swe17_jax.train.loop import Trainer
-from swe17_jax.train.plan import Plan
+from swe17_jax.train.step import Method
 
-_DECIDE_A_STEP = ("sampling.", "loss.", "optimizer.")
 _MOST_KEPT = 64  # rows have room for every set to reach the cap, unless the cap is above this
 
 
-def polling(config: RunConfig) -> SyncConfig:
-    """With the interval that suits the store, unless one is given."""
-    suited = min(1.0 if is_bucket(config.run_dir) else 0.03, config.sync.silence_s / 4)
-    return dataclasses.replace(config.sync, poll_s=config.sync.poll_s or suited)
+@dataclasses.dataclass(frozen=True)
+class _Mode:
+    """How the two roles keep time: overlapped, or in lockstep."""
+
+    chooser: type[Chooser]
+    host: type[Host]
+    overrides: dict[str, Any]  # of the config
+    recorded: dict[str, Any]  # further settings for the ledger
+
+
+def _mode(config: RunConfig) -> _Mode:
+    if not config.lockstep:
+        return _Mode(Chooser, Host, overrides={}, recorded={})
+    # Seconds in tools would bring the clock back in. The engine's shapes decide the bits of the groups.
+    engine = {name: value for name, value in shared_settings(config).items() if name.startswith("engine.")}
+    return _Mode(LockstepChooser, LockstepHost, overrides={"length.second_cost": 0.0}, recorded=engine)
+
+
+def poll_interval(config: RunConfig) -> float:
+    """Seconds between looks at the store: as given, or else what suits a folder or a bucket."""
+    return config.sync.poll_s or min(1.0 if is_bucket(config.run_dir) else 0.03, config.sync.silence_s / 4)
+
+
+def _for_roles(config: RunConfig) -> RunConfig:
+    return override(config, {"sync.poll_s": poll_interval(config), **_mode(config).overrides})
+
+
+def has_finished(store: Store, steps: int) -> bool:
+    """Whether the run is done already. Every process of a role must ask, and gets the same answer."""
+    return world.from_leader(lambda: is_done(store, steps, History(store).refresh()), bool)
 
 
 def make_trainer(store: Store, run: StoredRun, stop: threading.Event) -> Trainer:
-    return Trainer(store, *make_learner(run, mesh_for(config_of(run.files), run.config.devices)), stop)
+    """The training role, on all of this role's devices."""
+    model = config_of(run.files)
+    method = make_method(run, mesh_for(model, run.config.devices))
+    experts = model.experts.count if model.experts else 0
+    format = GroupFormat(model.vocab_size, run.limits.context, run.id, experts, model.routing_shape)
+    return Trainer(store, method, format, _mode(run.config).chooser, stop)
 
 
 def rl_learner(
     config: RunConfig, model: ModelConfig, context: int, dtype: DTypeLike, mesh: Mesh, kept: int = 0
 ) -> Learner:
+    """A learner with the run's loss. `kept` overrides the room for kept-sets, in entries for each token."""
     loss = rl_loss(config.sampling, load_objective(config.objective, config.loss))
     kept = kept or (min(config.sampling.max_kept, _MOST_KEPT) if replays(config.sampling, config.loss) else 1)
     return Learner(
@@ -75,47 +113,31 @@ def rl_learner(
 
 
 def parking_rows(slots: int, group_size: int, max_turns: int) -> int:
-    """Every episode in flight has a row of the cache, whether it is decoding or waiting for a tool."""
+    """The cache's extra rows, which hold the contexts of episodes that are waiting for a tool."""
     return groups_in_flight(slots, group_size) * group_size - slots if max_turns > 1 else 0
 
 
-def make_learner(run: StoredRun, mesh: Mesh) -> tuple[Plan, Learner]:
-    config, model, dtype = run.config, config_of(run.files), compute_dtype(run.config.devices.dtype)
-    # In lockstep the engine's shapes decide the bits of the groups, too.
-    deciding = (*_DECIDE_A_STEP, "engine.") if config.lockstep else _DECIDE_A_STEP
-    settings = {
-        **{name: value for name, value in shared_settings(config).items() if name.startswith(deciding)},
-        **{name: importlib.metadata.version(name) for name in ("jax", "jaxlib", "flax", "optax")},
-        "dtype": dtype.name,
-        "mesh": list(mesh.devices.shape),
-        "processes": world.size(),
-        "device": jax.devices()[0].device_kind,
-        **{name: os.environ.get(name, "") for name in ("XLA_FLAGS", "LIBTPU_INIT_ARGS")},
-        # XLA splits some sums among a CPU's threads.
-        **({"cores": usable_cores()} if jax.default_backend() == "cpu" else {}),
-        **(
-            {"runtime": mesh.devices.flat[0].client.platform_version}
-            if jax.default_backend() != "cpu"
-            else {}
-        ),
-    }
-    plan = Plan(
-        steps=config.steps,
-        eval_every=config.rollout.eval_every,
-        lockstep=config.lockstep,
-        train=config.train,
-        sync=polling(config),
-        sampling=config.sampling,
-        objective=check_objective(run.fingerprints, config),
-        vocab_size=model.vocab_size,
-        context=run.limits.context,
-        settings=settings,
-        length=dataclasses.replace(config.length, second_cost=0.0) if config.lockstep else config.length,
-        run=run.id,
-        experts=model.experts.count if model.experts else 0,
-        routing_shape=model.routing_shape,
-    )
-    return plan, rl_learner(config, model, plan.context, dtype, mesh)
+def make_method(run: StoredRun, mesh: Mesh) -> Method:
+    """The run's objective and learner, on a mesh."""
+    config, dtype = _for_roles(run.config), compute_dtype(run.config.devices.dtype)
+    objective = check_objective(run.fingerprints, config)
+    learner = rl_learner(config, config_of(run.files), run.limits.context, dtype, mesh)
+    return Method(config, objective, learner, _step_settings(config, dtype.name, mesh))
+
+
+def _step_settings(config: RunConfig, dtype: str, mesh: Mesh) -> dict[str, Any]:
+    """Everything besides its groups that decides the bits of a step."""
+    found = flatten(config.sampling, "sampling.") | flatten(config.loss, "loss.")
+    found |= flatten(config.optimizer, "optimizer.") | _mode(config).recorded
+    found |= {name: importlib.metadata.version(name) for name in ("jax", "jaxlib", "flax", "optax")}
+    found |= {"dtype": dtype, "mesh": list(mesh.devices.shape), "processes": world.size()}
+    found["device"] = jax.devices()[0].device_kind
+    found |= {name: os.environ.get(name, "") for name in ("XLA_FLAGS", "LIBTPU_INIT_ARGS")}
+    if jax.default_backend() == "cpu":
+        found["cores"] = usable_cores()  # XLA splits some sums among a CPU's threads
+    else:
+        found["runtime"] = mesh.devices.flat[0].client.platform_version
+    return found
 
 
 def make_player(
@@ -129,7 +151,7 @@ def make_player(
     devices: DeviceConfig,
     store: Store | None = None,
 ) -> tuple[Engine, Agent]:
-    """Servers are brought to a run's versions only if its `store` is given."""
+    """An engine, and an agent that samples from it. vLLM servers follow a run only if `store` is given."""
     model, dtype = config_of(files), compute_dtype(devices.dtype)
     parking = parking_rows(engine_config.slots, group_size, limits.max_turns)
     engine: Engine
@@ -143,20 +165,10 @@ def make_player(
     return engine, Agent(limits, chat, engine, functools.partial(open_sandbox, sandbox), Grader(sandbox))
 
 
-def make_host(store: Store, run: StoredRun, cache: Cache | None = None) -> Host:
-    config = run.config
-    assignment = Assignment(
-        seed=config.seed,
-        lockstep=config.lockstep,
-        slots=config.engine.slots,
-        rollout=config.rollout,
-        sync=polling(config),
-        tasks=run.tasks,
-        eval_tasks=run.eval_tasks,
-        length_penalty=config.length.penalty != "off",
-        is_sound=Soundness(config.sandbox, len(run.tasks)) if config.tasks else None,
-    )
-    chat = run.chat()
+def make_host(store: Store, run: StoredRun, preset: Preset, cache: Cache | None = None) -> Host:
+    """The rollout role."""
+    config = _for_roles(run.config)
+    chat = run.chat(preset)
     check_plugin(run.fingerprints, config)
     if not chat.has_tools and chat.environment.tools != tuple(chat.tools):
         say("Warning: with --agent.max_turns=1 the model is offered none of the plug-in's tools")
@@ -173,4 +185,4 @@ def make_host(store: Store, run: StoredRun, cache: Cache | None = None) -> Host:
         config.devices,
         store,
     )
-    return Host(store, assignment, *player, cache)
+    return _mode(config).host(store, config, run.tasks, run.eval_tasks, *player, cache)

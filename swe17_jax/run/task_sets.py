@@ -9,7 +9,7 @@ from swe17_jax.progress import bar, say
 from swe17_jax.records import Task
 from swe17_jax.rollout.play import derive_seed
 from swe17_jax.rollout.soundness import describe
-from swe17_jax.run.builtin import preset_tasks
+from swe17_jax.run.preset_type import Preset
 from swe17_jax.sandbox import SandboxConfig, usable_cores
 from swe17_jax.tasks.files import hold_out, load_tasks
 
@@ -17,21 +17,18 @@ MAX_EVALUATED = 256  # of the tasks that a run holds out of its own file
 _NAMED = 5  # dropped tasks that are listed one by one
 
 
-def choose_tasks(config: RunConfig) -> tuple[list[Task], list[Task]]:
-    if not config.tasks:
-        train = preset_tasks(config.preset, config.sandbox, held_out=False)
-        if not config.eval_tasks:
-            held_out = preset_tasks(config.preset, config.sandbox, held_out=True)
-    else:
-        train = load_tasks(config.tasks)
-        if not config.eval_tasks:
-            train, held_out = hold_out(train)
-            held_out = _sample(held_out)
+def choose_tasks(config: RunConfig, preset: Preset) -> tuple[list[Task], list[Task]]:
+    """Returns the training tasks and the held-out ones, from the given files or else from the preset."""
+    train = load_tasks(config.tasks) if config.tasks else preset.training_tasks(config.sandbox)
     if config.eval_tasks:
         held_out = load_tasks(config.eval_tasks)
         if shared := {task.id for task in train} & {task.id for task in held_out}:
             say(f"Warning: {len(shared)} ids, such as {min(shared)!r}, are both trained on and held out")
-    return train, held_out
+        return train, held_out
+    if config.tasks:
+        train, held_out = hold_out(train)
+        return train, _sample(held_out)
+    return train, preset.held_out_tasks(config.sandbox)
 
 
 def _sample(held_out: list[Task]) -> list[Task]:
@@ -66,7 +63,7 @@ def _listing(faults: list[str]) -> str:
 
 
 def drop_unsolvable(tasks: list[Task], sandbox: SandboxConfig, purpose: str) -> list[Task]:
-    """For tasks that are all about to be used."""
+    """Grades every task's solution now, and returns the tasks whose solution passes."""
 
     def failure(task: Task) -> str:
         return verifier_of(task, sandbox).fault()

@@ -6,6 +6,8 @@ from collections.abc import Callable, Sequence
 
 from swe17_jax.progress import say
 
+SAVING = "Stopping: finishing the step under way and saving a checkpoint. Interrupt again to skip that"
+
 
 def supervise(
     roles: Sequence[Callable[[], None]],
@@ -14,7 +16,11 @@ def supervise(
     stop: threading.Event,
     farewell: str,
 ) -> None:
-    """If a role fails, or this thread is interrupted, all are stopped before the exception goes on."""
+    """Runs each role in a thread, and calls `watch` every `interval_s` until all have ended.
+
+    If a role fails or this thread is interrupted, `stop` is set and the roles are awaited before the
+    exception goes on. `farewell` is printed on an interrupt.
+    """
     pool = concurrent.futures.ThreadPoolExecutor(len(roles))
     futures = [pool.submit(role) for role in roles]
     try:

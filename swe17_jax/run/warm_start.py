@@ -15,15 +15,15 @@ from swe17_jax.model.hf import hub
 from swe17_jax.model.transformer import Params
 from swe17_jax.progress import say
 from swe17_jax.records import Task
+from swe17_jax.run.fine_tune import PROGRESS, FineTune, fingerprint, train_into
 from swe17_jax.run.plugin import environment_for
-from swe17_jax.run.supervised import PROGRESS, SftConfig, fingerprint, train_into
 from swe17_jax.run.task_sets import drop_unsolvable
 from swe17_jax.tokenizer.text import Tokenizer
 from swe17_jax.train.sft_data import Encoder
 
 
 def warm_start(config: RunConfig, files: dict[str, bytes], tasks: Sequence[Task]) -> Params:
-    """Each stage resumes. The result stays in the cache, for every run that would start from the same."""
+    """Returns the fine-tuned weights. Each stage resumes, and the result is cached for other runs."""
     require(world.size() == 1, "a warm start is made by one process; on a pod, make it with `swe17 sft`")
     require(
         Chat.kind(config.agent).has_tools, "a warm start teaches tools, so --agent.max_turns must be above 1"
@@ -46,9 +46,7 @@ def warm_start(config: RunConfig, files: dict[str, bytes], tasks: Sequence[Task]
     examples = Encoder(tokenizer, config.agent, model.max_positions).encode([(r["id"], r) for r in rows])
 
     optimizer = dataclasses.replace(config.optimizer, name="adamw", learning_rate=warm.learning_rate)
-    settings = SftConfig(
-        batch_size=warm.batch_size, seed=config.seed, optimizer=optimizer, devices=config.devices
-    )
+    settings = FineTune(warm.batch_size, config.seed, optimizer, config.devices)
     out = cache_folder() / "warm_starts" / fingerprint(settings, files, params, examples)
     if (out / PROGRESS).exists() or not (out / "config.json").exists():
         train_into(out, settings, files, params, examples)

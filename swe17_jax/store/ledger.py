@@ -1,23 +1,28 @@
-"""The ledger: everything that a step depends on, written before the step."""
+"""The ledger: one entry for each step, with everything that the step depends on.
+
+An entry is written before its step is taken. After a crash the trainer redoes steps from the ledger, and
+`swe17 replay` recomputes a whole run from it.
+"""
 
 import dataclasses
-from collections.abc import Iterator, Sequence
+from collections.abc import Iterator
 from typing import Any
-
-import numpy as np
 
 from swe17_jax.errors import Error, require
 from swe17_jax.parallel import in_threads
 from swe17_jax.protocols import Store
-from swe17_jax.recipe.objective import Objective
 from swe17_jax.records import Group
 from swe17_jax.store import documents, layout
 from swe17_jax.store.groups import GROUP_BYTES, decode_group
-from swe17_jax.train.packing import Example, from_segment
+
+# What became of a group.
+TRAINED, STALE, NO_SIGNAL, INVALID = "trained", "stale", "no_signal", "invalid"
 
 
 @dataclasses.dataclass(frozen=True)
 class Trained:
+    """A group that a step trains on."""
+
     key: str
     hash: str
     rewards: list[float]  # of its scored episodes, after the length penalty
@@ -25,6 +30,8 @@ class Trained:
 
 @dataclasses.dataclass(frozen=True)
 class Dropped:
+    """A group that a step left out, and why."""
+
     key: str
     reason: str
     lengths: list[int]  # of its episodes
@@ -32,24 +39,29 @@ class Dropped:
 
 @dataclasses.dataclass(frozen=True)
 class Entry:
+    """The inputs of one step."""
+
     step: int  # the step that this makes, from 1
     epoch: int
     trained: list[Trained]  # in order
     dropped: list[Dropped]
     settings: dict[str, Any]  # the flags, topology and library versions that the result depends on
     observed: dict[str, int | float]  # the metrics that come from the groups alone
-    budgets: dict[str, float] = dataclasses.field(default_factory=dict)  # by task: those that it fixes
+    budgets: dict[str, float] = dataclasses.field(default_factory=dict)  # length budgets, by task
 
     @property
     def keys(self) -> list[str]:
+        """The keys of all the groups that this step used up."""
         return [group.key for group in self.trained] + [group.key for group in self.dropped]
 
 
 def count_steps(store: Store) -> int:
+    """The number of entries in the ledger."""
     return documents.count(lambda index: store.get(layout.ledger(index + 1)) is not None)
 
 
 def read_entry(store: Store, step: int) -> Entry:
+    """The entry of one step."""
     key = layout.ledger(step)
     entry = documents.decode(Entry, documents.need(store, key), store.url(key))
     require(entry.step == step, f"{store.url(key)} is of another step")
@@ -57,12 +69,13 @@ def read_entry(store: Store, step: int) -> Entry:
 
 
 def read_ledger(store: Store, after: int = 0, until: int | None = None) -> Iterator[Entry]:
+    """The entries that follow step `after`, up to step `until` or the last."""
     last = count_steps(store) if until is None else until
     return in_threads(lambda step: read_entry(store, step), range(after + 1, last + 1))
 
 
 def append(store: Store, entry: Entry) -> bool:
-    """False if a trainer that this one deposed got its own entry in first. That one then stands."""
+    """Writes the next entry. Returns False if a deposed trainer wrote its own first, which then stands."""
     if store.create(layout.ledger(entry.step), documents.encode(entry)):
         return True
     if read_entry(store, entry.step).epoch >= entry.epoch:
@@ -71,6 +84,7 @@ def append(store: Store, entry: Entry) -> bool:
 
 
 def load_groups(store: Store, entry: Entry) -> list[Group]:
+    """Reads the groups that a step trains on, and checks that they are unchanged."""
     damaged = f"{store.url(layout.ledger(entry.step))} is damaged"
 
     def load(trained: Trained) -> Group:
@@ -84,24 +98,6 @@ def load_groups(store: Store, entry: Entry) -> list[Group]:
     return list(in_threads(load, entry.trained))
 
 
-def examples(
-    groups: Sequence[Group], rewards: Sequence[Sequence[float]], objective: Objective, replay: bool
-) -> tuple[list[Example], int]:
-    """What a step trains on, and its number of sampled tokens. An episode's segments share its advantage."""
-    found, sampled_tokens = [], 0
-    for group, own in zip(groups, rewards, strict=True):
-        lengths = [episode.length for episode in group.scored]
-        sampled_tokens += sum(lengths)
-        advantages = np.asarray(objective.advantages(np.array(own, np.float64), np.array(lengths)))
-        require(
-            advantages.shape == (len(own),) and np.isfinite(advantages).all(),
-            f"{type(objective).__name__}.advantages gave {advantages} for the rewards {own}",
-        )
-        for episode, advantage in zip(group.scored, advantages, strict=True):
-            found += [from_segment(segment, advantage, replay) for segment in episode.segments]
-    return found, sampled_tokens
-
-
 def describe_changes(old: dict[str, Any], new: dict[str, Any]) -> list[str]:
-    """Between two entries' settings."""
+    """A phrase for each difference between two entries' settings."""
     return [f"{name} was {old.get(name)!r} and is {x!r}" for name, x in new.items() if old.get(name) != x]

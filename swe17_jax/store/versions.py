@@ -1,4 +1,4 @@
-"""The published versions: their manifests, the snapshots on offer, and the pins that ask for evaluation."""
+"""The published versions of the weights: their manifests, and the snapshots on offer."""
 
 import dataclasses
 import threading
@@ -11,7 +11,7 @@ from swe17_jax.store import documents, layout
 
 @dataclasses.dataclass(frozen=True)
 class Manifest:
-    """Written after the folder of weights that it names, so a version exists whole or not at all."""
+    """Describes one version. It is written after the weights, so a version exists whole or not at all."""
 
     version: int
     step: int
@@ -29,6 +29,7 @@ class Manifest:
 
     @property
     def folder(self) -> str:
+        """The key of the folder that holds the snapshot or delta."""
         return layout.weights(self.version, self.epoch, self.serial)
 
     @property
@@ -38,9 +39,10 @@ class Manifest:
 
 
 class History:
-    """Versions are numbered from 0 without gaps and their manifests are never deleted or changed.
+    """A run's manifests, as a sequence indexed by version.
 
-    So one request says whether there is a new one, and each is read at most once, when it is needed.
+    Versions are numbered from 0 without gaps, and a manifest never changes. So one request says whether there
+    is a new one, and each is read at most once.
     """
 
     def __init__(self, store: Store) -> None:
@@ -62,15 +64,16 @@ class History:
 
     @property
     def latest(self) -> Manifest | None:
-        """As of the last `refresh`."""
+        """The newest version that the last `refresh` saw."""
         return self[self._count - 1] if self._count else None
 
     def refresh(self) -> Manifest | None:
+        """Looks for new versions, and returns the newest."""
         self.count()
         try:
             return self.latest
         except Damaged as error:
-            earlier = f", or give --version={self._count - 2}" * (self._count > 1)
+            earlier = f", or give --version={self._count - 2}" if self._count > 1 else ""
             raise Damaged(f"{error}. Resume the run to publish that version again{earlier}") from None
 
     def count(self) -> int:
@@ -80,14 +83,14 @@ class History:
         return self._count
 
     def first_since(self, step: int, version: int | None = None) -> int:
-        """Looking back from `version` or the latest, the earliest version at or after `step`, or that one."""
+        """The earliest version at or after `step`, searching back from `version` or from the latest."""
         version = max(self._count - 1, 0) if version is None else version
         while version > 0 and self[version - 1].step >= step:
             version -= 1
         return version
 
     def snapshots(self) -> list[Manifest]:
-        """Those on offer, oldest first."""
+        """The snapshots from which a host can start, oldest first."""
         found = []
         for key in self._store.list(layout.SNAPSHOTS):
             try:
@@ -95,7 +98,8 @@ class History:
             except InputError as error:
                 say_once(f"Ignoring a snapshot: {error}")
             else:
-                found += [offer] if offer else []
+                if offer:
+                    found.append(offer)
         return found
 
     def _exists(self, version: int) -> bool:
@@ -109,36 +113,3 @@ class History:
             require(found.version == layout.number_of(key), f"{self._store.url(key)} is of another version")
             self._read[key] = found
         return self._read.get(key)
-
-
-@dataclasses.dataclass(frozen=True)
-class Note:
-    """A pin, a claim or a request. Its key says what it is about."""
-
-    author: str
-
-
-def pin(store: Store, version: int) -> None:
-    """Asks for an evaluation. Clean-up spares the version until it has one."""
-    store.create(layout.pin(version), documents.encode(Note("trainer")))
-
-
-def pinned(store: Store) -> list[int]:
-    versions = ((key, layout.number_of(key)) for key in store.list(layout.PINS))
-    return [version for key, version in versions if version is not None and key == layout.pin(version)]
-
-
-def unpin(store: Store, version: int) -> None:
-    """With its claims. The pin goes first, so that nobody claims it again."""
-    for key in store.list(layout.PINS, layout.pin(version)):
-        if layout.number_of(key) == version:
-            store.delete(key)
-
-
-def is_done(store: Store, steps: int, latest: Manifest | None) -> bool:
-    """The last step is published, recorded and evaluated, and no other evaluation is owed."""
-    if latest is None or latest.step < steps:
-        return False
-    keys = [layout.evaluation(latest.version), *([layout.metrics(steps)] if steps else [])]
-    owed = (version for version in pinned(store) if version <= latest.version)
-    return all(store.get(key) is not None for key in keys) and next(owed, None) is None

@@ -3,8 +3,9 @@
 from swe17_jax.parallel import in_threads
 from swe17_jax.protocols import Store
 from swe17_jax.store import layout
+from swe17_jax.store.pins import pinned
 from swe17_jax.store.results import Ranking
-from swe17_jax.store.versions import History, pinned
+from swe17_jax.store.versions import History
 
 
 def clean_up(store: Store, history: History, ranking: Ranking, keep_snapshots: int, needed: int) -> None:

@@ -7,12 +7,14 @@ from collections.abc import Callable, Mapping
 from typing import Any
 
 from swe17_jax.distributed import world
+from swe17_jax.distributed.operations import Operation, on_all_processes
 from swe17_jax.errors import Error
 from swe17_jax.progress import say
 from swe17_jax.protocols import Store
 from swe17_jax.store import documents, layout
+from swe17_jax.store.pins import pin
 from swe17_jax.store.results import Ranking
-from swe17_jax.store.versions import History, Manifest, pin
+from swe17_jax.store.versions import History, Manifest
 from swe17_jax.sync.chunks import (
     CHUNK_ELEMENTS,
     PUBLISHED,
@@ -30,10 +32,10 @@ from swe17_jax.sync.subscriber import Subscriber
 
 
 class Publisher:
-    """Holds one copy of the latest version in host memory. `fence` raises if this trainer is deposed.
+    """Publishes the trainer's weights as deltas, and keeps the latest version in host memory as their base.
 
-    Several processes each hold and write a share. They all call `publish`, while the leader holds `lock`;
-    it alone calls `tend`.
+    `fence` raises if another trainer has taken over. With several processes, each holds and writes a share:
+    all call `publish` while the leader holds `lock`, and only the leader calls `tend`.
     """
 
     def __init__(
@@ -48,7 +50,7 @@ class Publisher:
         self._chunk_elements = chunk_elements
         self._handler = DeltaCheckpointHandler(store=store)
         self.lock = threading.RLock()
-        self._snapshot = world.everywhere(self._snapshot_here)
+        self._snapshot = on_all_processes(Operation.SNAPSHOT, self._snapshot_here)
         self._serials = itertools.count(1)
         self._base: Weights | None = None  # the weights of `_latest`, once this trainer has reached them
         self.history, self._ranking = History(store), Ranking(store)
@@ -57,6 +59,7 @@ class Publisher:
 
     @property
     def latest(self) -> Manifest:
+        """The manifest of the newest version."""
         assert self._latest is not None, "nothing is published yet"
         return self._latest
 

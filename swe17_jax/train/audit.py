@@ -17,12 +17,13 @@ from swe17_jax.store import ledger
 from swe17_jax.store.versions import History, Manifest
 from swe17_jax.sync.chunks import PUBLISHED, digest
 from swe17_jax.train import checkpoints
-from swe17_jax.train.learner import Learner
-from swe17_jax.train.plan import Plan, take_step
+from swe17_jax.train.step import Method, learn
 
 
 @dataclasses.dataclass(frozen=True)
 class Audit:
+    """What recomputing a run found."""
+
     from_step: int
     to_step: int
     digest: str  # of the recomputed weights after `to_step`
@@ -31,12 +32,10 @@ class Audit:
     differences: list[str]  # between the ledger's settings and those that this machine could give
 
 
-def audit(
-    store: Store, from_step: int | None, set_up: Callable[[dict[str, Any]], tuple[Plan, Learner]]
-) -> Audit:
-    """From a checkpoint, by default the earliest, to the latest version.
+def audit(store: Store, from_step: int | None, set_up: Callable[[dict[str, Any]], Method]) -> Audit:
+    """Redoes the steps from a checkpoint, by default the earliest, to the latest version.
 
-    `set_up` takes an entry's settings, and comes as near to them as it can.
+    `set_up` takes the settings that a ledger entry recorded, and comes as near to them as this machine can.
     """
     history = History(store)
     latest, listed = world.from_leader(
@@ -55,7 +54,8 @@ def audit(
     entries = list(ledger.read_ledger(store, first, latest.step))
 
     settings = entries[0].settings if entries else {}
-    plan, learner = set_up(settings)
+    method = set_up(settings)
+    learner = method.learner
     learner.state = checkpoints.restore(store, kept[first], learner.abstract_state)
 
     def differs(step: int) -> bool:
@@ -68,18 +68,18 @@ def audit(
         for entry in entries:
             if entry.settings != settings:
                 state, settings = learner.state, entry.settings
-                plan, learner = set_up(settings)
+                method = set_up(settings)
+                learner = method.learner
                 learner.state = jax.device_put(
                     state, jax.tree.map(lambda x: x.sharding, learner.abstract_state)
                 )
-            differences |= dict.fromkeys(ledger.describe_changes(settings, plan.settings))
+            differences |= dict.fromkeys(ledger.describe_changes(settings, method.settings))
             groups = ledger.load_groups(store, entry)
-            if [t.rewards for t in entry.trained] != [
-                rewards(plan.length, g, entry.step, budgets) for g in groups
-            ]:
+            expected = [rewards(method.config.length, group, entry.step, budgets) for group in groups]
+            if [group.rewards for group in entry.trained] != expected:
                 misjudged.append(entry.step)
             budgets |= entry.budgets
-            take_step(store, plan, learner, entry)
+            learn(store, method, entry)
             if differs(entry.step):
                 differing.append(entry.step)
             progress.update()

@@ -28,7 +28,10 @@ _EPOCH = re.compile(rf"{layout.CHECKPOINTS}/[0-9]{{8}}-([0-9]{{8}})")
 
 @dataclasses.dataclass(frozen=True, order=True)
 class Checkpoint:
-    """Written beside the folder once that is whole. Each epoch has its own folders, so rivals never mix."""
+    """The record of a checkpoint, written once its folder is whole.
+
+    Each start of the trainer writes to folders of its own, so two trainers' files never mix.
+    """
 
     step: int
     epoch: int
@@ -37,20 +40,23 @@ class Checkpoint:
 
     @property
     def folder(self) -> str:
+        """The key of Orbax's folder."""
         return layout.checkpoint(self.step, self.epoch)
 
     @property
     def record(self) -> str:
+        """The key of this record."""
         return self.folder + _RECORD
 
 
 def list_checkpoints(store: Store) -> list[Checkpoint]:
-    """Earliest first. One that a crash left half-written does not count."""
+    """The run's checkpoints, earliest first. One that a crash left half-written does not count."""
     keys = [key for key in store.list(layout.CHECKPOINTS) if key.endswith(_RECORD) and key.count("/") == 1]
     return sorted(filter(None, (documents.read_or_skip(store, key, Checkpoint) for key in keys)))
 
 
 def restore(store: Store, checkpoint: Checkpoint, abstract: TrainState) -> TrainState:
+    """Reads a checkpoint onto the devices, in the layout of `abstract`, and checks its checksum."""
     url = store.url(checkpoint.folder)
     failure = None
     try:
@@ -76,7 +82,7 @@ def _mix(x: jax.Array) -> jax.Array:
 
 
 def placed_hash(bits: jax.Array) -> jax.Array:
-    """Of each uint32 and its place. It is one to one, so a single damaged element always shows."""
+    """Hashes each uint32 with its index. The hash is one to one, so a damaged element always shows."""
     for axis in range(bits.ndim):
         bits = _mix(bits + jax.lax.broadcasted_iota(jnp.uint32, bits.shape, axis))
     return _mix(bits)
@@ -84,7 +90,7 @@ def placed_hash(bits: jax.Array) -> jax.Array:
 
 @jax.jit
 def _checksum(state: TrainState) -> jax.Array:
-    """Of each element's bits and place. It is a sum of integers, so it is the same on any mesh."""
+    """A sum of integers, so it is the same on any mesh."""
     total = jnp.uint32(0)
     for leaf in jax.tree.leaves(state):
         bits = jax.lax.bitcast_convert_type(leaf, f"uint{8 * leaf.dtype.itemsize}").astype(jnp.uint32)
@@ -93,7 +99,7 @@ def _checksum(state: TrainState) -> jax.Array:
 
 
 class Checkpoints:
-    """Keeps the latest two steps and, unless `prune`, step 0, from which the ledger replays."""
+    """Saves checkpoints in the background. It keeps the latest two and, unless `prune`, step 0."""
 
     def __init__(self, store: Store, epoch: int, prune: bool = False) -> None:
         self._store, self._epoch, self._prune = store, epoch, prune
@@ -106,7 +112,7 @@ class Checkpoints:
         )
 
     def restore_latest(self, abstract: TrainState) -> tuple[Checkpoint, TrainState] | None:
-        """A damaged checkpoint is passed over, since the ledger makes up for it."""
+        """Restores the newest intact checkpoint. The ledger makes up for a damaged one."""
         candidates = world.from_leader(lambda: list_checkpoints(self._store), list[Checkpoint])
         while candidates:
             checkpoint = candidates.pop()
@@ -133,10 +139,12 @@ class Checkpoints:
                 )
 
     def check(self) -> None:
+        """Raises if a save has failed."""
         with self._saving():
             self._checkpointer.check_for_errors()
 
     def close(self) -> None:
+        """Waits for the save under way."""
         with self._saving():
             self._checkpointer.close()
 

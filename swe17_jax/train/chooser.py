@@ -1,17 +1,17 @@
-"""Gathers the groups for the next step."""
+"""Chooses the groups for the next step."""
 
+import dataclasses
 from collections.abc import Callable, Mapping
+from typing import Self
 
+from swe17_jax.config import RunConfig
 from swe17_jax.errors import Error
 from swe17_jax.protocols import Store
-from swe17_jax.recipe.length_penalty import budget
-from swe17_jax.records import SUCCESS
+from swe17_jax.records import SUCCESS, Group
 from swe17_jax.store import layout
-from swe17_jax.store.ledger import Dropped, Entry, Trained, read_entry
+from swe17_jax.store.ledger import INVALID, NO_SIGNAL, STALE, TRAINED, Dropped, read_entry
 from swe17_jax.store.versions import History
-from swe17_jax.train.group_metrics import observe
-from swe17_jax.train.intake import INVALID, NO_SIGNAL, STALE, TRAINED, Arrival, Intake
-from swe17_jax.train.plan import Plan
+from swe17_jax.train.intake import Arrival, GroupFormat, Intake
 
 
 class NoSignal(Error):
@@ -19,97 +19,108 @@ class NoSignal(Error):
 
 
 class Solved(NoSignal):
-    """That is because the model solves the tasks."""
+    """The groups have no signal because the model solves the tasks."""
+
+
+@dataclasses.dataclass(frozen=True)
+class Choice:
+    """The groups that were taken for the update from the weights after `step`."""
+
+    step: int
+    arrivals: dict[str, list[Arrival]]  # by verdict
+    history: History  # of the versions that drew their tokens
+    vocab_size: int
+
+    def groups(self, verdict: str) -> list[Group]:
+        """The readable groups with this verdict."""
+        return [arrival.group for arrival in self.arrivals[verdict] if arrival.group]
+
+    def dropped(self) -> list[Dropped]:
+        """The groups that are not trained on, as the ledger records them."""
+        return [
+            Dropped(arrival.key, verdict, arrival.lengths)
+            for verdict in (STALE, NO_SIGNAL, INVALID)
+            for arrival in self.arrivals[verdict]
+        ]
 
 
 class Chooser:
-    def __init__(
-        self, store: Store, history: History, plan: Plan, steps: int, budgets: Mapping[str, float]
-    ) -> None:
-        """The arguments are the intake's."""
-        self._history, self._plan, self._budgets = history, plan, budgets
-        self.intake = Intake(store, history, plan, steps, budgets)
-        self.missing = 0  # how many groups it is waiting for
-        self.wave: tuple[int, int, int] | None = None  # what it has ordered, in lockstep
-        taken = read_entry(store, steps).keys if steps and plan.lockstep else []
-        self._next_number = max((int(key.rpartition("-")[2]) + 1 for key in taken), default=0)
+    """Takes groups as the hosts happen to upload them. `steps` is the length of the ledger."""
 
-    def choose(self, step: int, epoch: int, wait: Callable[[], bool]) -> Entry | None:
-        """The entry that follows `step`. None if `wait`, which is called between looks, says to stop."""
-        config = self._plan.train
-        judged: dict[str, list[Arrival]] = {TRAINED: [], STALE: [], NO_SIGNAL: [], INVALID: []}
+    def __init__(
+        self,
+        store: Store,
+        history: History,
+        config: RunConfig,
+        format: GroupFormat,
+        steps: int,
+        budgets: Mapping[str, float],
+    ) -> None:
+        self._store, self._history, self._config = store, history, config
+        self._format, self._budgets = format, budgets
+        self.intake = Intake(store, history, config, format, steps, budgets)
+        self.missing = 0  # how many groups it is waiting for
+        self.wave: tuple[int, int, int] | None = None  # the groups that it has ordered from the hosts
+
+    def after(self, steps: int) -> Self:
+        """A new chooser, for a ledger that another trainer has brought to this length."""
+        return type(self)(self._store, self._history, self._config, self._format, steps, self._budgets)
+
+    def choose(self, step: int, wait: Callable[[], bool]) -> Choice | None:
+        """Takes groups until enough have signal. `wait` is called between looks, and may give up."""
+        arrivals: dict[str, list[Arrival]] = {TRAINED: [], STALE: [], NO_SIGNAL: [], INVALID: []}
         fruitless: list[Arrival] = []
         try:
-            while missing := config.groups_per_step - len(judged[TRAINED]):
-                keys = self._order_wave(step, missing) if self._plan.lockstep else None
-                while not (found := self.intake.take_all(keys) if keys else self.intake.take(step, missing)):
+            while missing := self._config.train.groups_per_step - len(arrivals[TRAINED]):
+                take = self._request(step, missing)
+                while not (found := take()):
                     self.missing = missing
                     if wait():
                         return None
                 for arrival in found:
                     verdict = self.intake.verdict(arrival, step)
-                    judged[verdict].append(arrival)
+                    arrivals[verdict].append(arrival)
                     if verdict == TRAINED:
                         fruitless.clear()
                     # Fresh groups are sure to follow stale ones. And what made an earlier start give up
                     # may have been put right since.
                     elif verdict != STALE and arrival.key not in self.intake.inherited:
                         fruitless.append(arrival)
-                if len(fruitless) >= config.patience:
-                    solved = sum(min(each.scores, default=0) >= SUCCESS for each in fruitless)
-                    if 2 * solved > len(fruitless):
-                        raise Solved(
-                            f"every episode succeeded in {solved} of the last {len(fruitless)} groups"
-                        )
-                    raise NoSignal(_explain(fruitless, step))
+                if len(fruitless) >= self._config.train.patience:
+                    raise _give_up(fruitless, step)
         finally:
             self.missing, self.wave = 0, None
-        trained = [Trained(each.key, each.hash, self.intake.rewards(each, step)) for each in judged[TRAINED]]
-        penalised = [
-            reward != score
-            for each, arrival in zip(trained, judged[TRAINED], strict=True)
-            for reward, score in zip(each.rewards, arrival.scores, strict=True)
-        ]
-        penalty = {
-            "budget/active": int(self._plan.length.is_active(step + 1)),
-            "budget/penalised_frac": sum(penalised) / len(penalised),
-        }
-        return Entry(
-            step=step + 1,
-            epoch=epoch,
-            trained=trained,
-            dropped=[
-                Dropped(
-                    arrival.key, verdict, [e.length for e in arrival.group.episodes] if arrival.group else []
-                )
-                for verdict in (STALE, NO_SIGNAL, INVALID)
-                for arrival in judged[verdict]
-            ],
-            settings=self._plan.settings,
-            observed=observe(judged, step, self._history, self._plan.vocab_size) | penalty,
-            budgets=self._new_budgets(judged[TRAINED] + judged[NO_SIGNAL]),
-        )
+        return Choice(step, arrivals, self._history, self._format.vocab_size)
 
-    def _new_budgets(self, arrivals: list[Arrival]) -> dict[str, float]:
-        found: dict[str, float] = {}
-        for group in (
-            each.group for each in arrivals if each.group and each.group.task_id not in self._budgets
-        ):
-            if (estimate := budget(self._plan.length, group, {})) is not None:
-                found.setdefault(group.task_id, estimate)
-        return found
+    def _request(self, step: int, count: int) -> Callable[[], list[Arrival]]:
+        """Returns a function that takes some of the missing groups, if any have come."""
+        return lambda: self.intake.take(step, count)
 
-    def _order_wave(self, step: int, count: int) -> list[str]:
-        """Asks for exactly the groups that are missing, so that none is left over to go stale."""
-        every = self._plan.sync.publish_every
-        played_step = max(step - self._plan.train.lockstep_lag, 0) // every * every
+
+class LockstepChooser(Chooser):
+    """Orders exactly the missing groups and waits for all of them, so that timing decides nothing."""
+
+    _next_number: int | None = None  # of the next group to order
+
+    def _request(self, step: int, count: int) -> Callable[[], list[Arrival]]:
+        if self._next_number is None:
+            taken = read_entry(self._store, step).keys if step else []
+            self._next_number = max((int(key.rpartition("-")[2]) + 1 for key in taken), default=0)
+        first = self._next_number
+        self._next_number += count
+
+        every = self._config.sync.publish_every
+        played_step = max(step - self._config.train.lockstep_lag, 0) // every * every
         version = next(m.version for m in reversed(self._history) if m.step <= played_step)
-        first, self._next_number = self._next_number, self._next_number + count
         self.wave = version, first, count
-        return [layout.group(version, layout.LOCKSTEP_HOST, first + i) for i in range(count)]
+        keys = [layout.group(version, layout.LOCKSTEP_HOST, first + i) for i in range(count)]
+        return lambda: self.intake.take_all(keys)
 
 
-def _explain(fruitless: list[Arrival], step: int) -> str:
+def _give_up(fruitless: list[Arrival], step: int) -> NoSignal:
+    solved = sum(min(arrival.scores, default=0) >= SUCCESS for arrival in fruitless)
+    if 2 * solved > len(fruitless):
+        return Solved(f"every episode succeeded in {solved} of the last {len(fruitless)} groups")
     invalid = sum(arrival.group is None for arrival in fruitless)
     counts = {NO_SIGNAL: len(fruitless) - invalid, INVALID: invalid}
     rewards = [reward for arrival in fruitless for reward in arrival.scores]
@@ -120,7 +131,7 @@ def _explain(fruitless: list[Arrival], step: int) -> str:
         if rewards
         else f"The last was refused: {fruitless[-1].refusal or 'its episodes all ended in errors'}"
     )
-    return (
+    return NoSignal(
         f"none of the last {len(fruitless)} groups could be trained on "
         f"({', '.join(f'{count} {verdict}' for verdict, count in counts.items() if count)}{mean}). "
         f"{cause}. --steps={step} ends the run here, and a larger --train.patience goes on"

@@ -15,6 +15,8 @@ class _Claim:
 
 
 class Epoch:
+    """This trainer's number among all that have started on the run. Only the highest may write."""
+
     def __init__(self, store: Store) -> None:
         self._store = store
         self.deposed = False  # as far as `check` has seen
@@ -27,6 +29,7 @@ class Epoch:
         return number
 
     def check(self) -> None:
+        """Raises if a later trainer has started."""
         self.deposed = self.deposed or self._is_claimed(self.number + 1)
         if self.deposed:
             raise Error("another trainer has taken over this run")

@@ -1,6 +1,6 @@
-"""A step as two pure functions, `accumulate` and then `update`, and the losses that it can take.
+"""The trainer's two pure functions, `accumulate` and `update`, and the losses that they can take.
 
-A step of more tokens calls the first more often, so their shapes never change.
+A step with more tokens calls `accumulate` more often, so the compiled shapes never change.
 """
 
 from collections.abc import Callable
@@ -32,12 +32,14 @@ _peaks = "attention/{}_max".format
 
 
 class TrainState(NamedTuple):
+    """Everything that a checkpoint holds on the devices."""
+
     params: Params  # float32 masters
     optimizer: optax.OptState
 
 
 def replays(sampling: SamplingConfig, config: LossConfig) -> bool:
-    """With top_p = 1 the kept-set is the whole vocabulary, and none is recorded."""
+    """Whether tokens are scored over their kept-sets. With top_p = 1 none are recorded."""
     return config.replay and sampling.top_p < 1
 
 
@@ -48,6 +50,8 @@ def _full(hidden_RND: jax.Array, head_VD: jax.Array, rows: Rows, temperature: fl
 
 
 def rl_loss(sampling: SamplingConfig, objective: Objective) -> Loss:
+    """The RL loss: log π over each token's kept-set, put through the objective."""
+
     def loss(hidden_RND: jax.Array, head_VD: jax.Array, rows: Any) -> tuple[jax.Array, Metrics]:
         if replays(sampling, objective.config):
             # As one row: under vmap, each would have a gradient of the whole head.
@@ -64,10 +68,12 @@ def rl_loss(sampling: SamplingConfig, objective: Objective) -> Loss:
 
 
 def sft_loss(hidden_RND: jax.Array, head_VD: jax.Array, rows: Rows) -> tuple[jax.Array, Metrics]:
+    """The negative log-likelihood of the targets, over the whole vocabulary."""
     return -jnp.sum(jnp.where(rows.sources >= 0, _full(hidden_RND, head_VD, rows, 1.0), 0)), {}
 
 
 def combine(ours: Metrics, theirs: Metrics, xp: Any = jnp) -> Metrics:
+    """Merges two micro-batches' metrics: the larger for names that end in "_max", and otherwise the sum."""
     return {
         name: (xp.maximum if name.endswith("_max") else xp.add)(x, theirs[name]) for name, x in ours.items()
     }
@@ -124,7 +130,7 @@ def accumulate(
 
 
 def average(sums: Metrics, sampled_tokens: ArrayLike) -> Metrics:
-    """What `accumulate` summed, as means over the step's sampled tokens."""
+    """Turns the sums from `accumulate` into means over the step's sampled tokens."""
     totals = {_REROUTED: sums.get(_RECORDED, 0), _RECORDED: sums.get(_CHOICES, 0)}
     return {
         name: x if name.endswith("_max") else x / jnp.maximum(totals.get(name, sampled_tokens), 1)

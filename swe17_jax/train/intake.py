@@ -4,24 +4,35 @@ import dataclasses
 import threading
 from collections.abc import Mapping, Sequence
 
+from swe17_jax.config import RunConfig
 from swe17_jax.errors import InputError, require
 from swe17_jax.parallel import in_threads
 from swe17_jax.progress import say
 from swe17_jax.protocols import Store
 from swe17_jax.recipe import length_penalty
-from swe17_jax.recipe.objective import has_signal
+from swe17_jax.recipe.advantages import has_signal
 from swe17_jax.records import Group
 from swe17_jax.store import documents, layout
 from swe17_jax.store.groups import GROUP_BYTES, check_group, decode_group
-from swe17_jax.store.ledger import read_ledger
+from swe17_jax.store.ledger import INVALID, NO_SIGNAL, STALE, TRAINED, read_ledger
 from swe17_jax.store.versions import History
-from swe17_jax.train.plan import Plan
 
-TRAINED, STALE, NO_SIGNAL, INVALID = "trained", "stale", "no_signal", "invalid"
+
+@dataclasses.dataclass(frozen=True)
+class GroupFormat:
+    """What every group of a run must agree with."""
+
+    vocab_size: int
+    context: int
+    run: str = ""  # its id
+    experts: int = 0
+    routing_shape: tuple[int, int] = (0, 0)
 
 
 @dataclasses.dataclass(frozen=True, eq=False)
 class Arrival:
+    """An object that a host has uploaded, and the group in it if it is valid."""
+
     key: str
     hash: str
     group: Group | None  # None if it was refused
@@ -30,20 +41,34 @@ class Arrival:
 
     @property
     def scores(self) -> list[float]:
+        """The scores of the episodes that could be graded."""
         return self.group.scores if self.group else []
+
+    @property
+    def lengths(self) -> list[int]:
+        """Each episode's number of sampled tokens."""
+        return [episode.length for episode in self.group.episodes] if self.group else []
 
 
 class Intake:
-    """`poll` runs in a thread of its own, so that groups are fetched and counted during a step.
+    """The groups that have been downloaded and not yet taken by a step.
 
-    It looks only at recent versions' groups, so neither its requests nor its memory grow with the run.
+    `poll` runs in a thread of its own, so that groups are fetched during a step. It looks only at recent
+    versions' groups, so neither its requests nor its memory grow with the run.
     """
 
     def __init__(
-        self, store: Store, history: History, plan: Plan, steps: int, budgets: Mapping[str, float]
+        self,
+        store: Store,
+        history: History,
+        config: RunConfig,
+        format: GroupFormat,
+        steps: int,
+        budgets: Mapping[str, float],
     ) -> None:
         """`steps` is the length of the ledger. The trainer adds to `budgets` as it takes steps."""
-        self._store, self._history, self._plan, self._budgets = store, history, plan, budgets
+        self._store, self._history, self._config = store, history, config
+        self._format, self._budgets = format, budgets
         self._version = self._window(steps)
         since = history[self._version].step  # no earlier step can have taken a group of that version
         self._seen = {key for entry in read_ledger(store, since, steps) for key in entry.keys}
@@ -52,6 +77,7 @@ class Intake:
         self.inherited = set(store.list(layout.GROUPS, layout.numbered(layout.GROUPS, self._version)))
 
     def poll(self, step: int) -> None:
+        """Downloads and checks the groups that are new."""
         self._version = max(self._version, self._window(step))
         start = layout.numbered(layout.GROUPS, self._version)
         keys = [key for key in self._store.list(layout.GROUPS, start) if key not in self._seen]
@@ -63,26 +89,24 @@ class Intake:
         self._seen = {key for key in (*self._seen, *keys) if key >= start}
 
     def verdict(self, arrival: Arrival, step: int) -> str:
-        """For the update that starts from the weights after `step`."""
+        """Says whether the update from the weights after `step` can train on this group, or why not."""
         if arrival.group is None:
             return INVALID
-        if step - arrival.oldest_step > self._plan.train.max_staleness:
+        if step - arrival.oldest_step > self._config.train.max_staleness:
             return STALE
-        return TRAINED if has_signal(self.rewards(arrival, step)) else NO_SIGNAL
-
-    def rewards(self, arrival: Arrival, step: int) -> list[float]:
-        assert arrival.group
-        return length_penalty.rewards(self._plan.length, arrival.group, step + 1, self._budgets)
+        rewards = length_penalty.rewards(self._config.length, arrival.group, step + 1, self._budgets)
+        return TRAINED if has_signal(rewards) else NO_SIGNAL
 
     def usable(self, step: int) -> int:
+        """Counts the waiting groups that the update from the weights after `step` could train on."""
         with self._lock:
             return sum(self.verdict(arrival, step) == TRAINED for arrival in self._pending.values())
 
     def take(self, step: int, wanted: int) -> list[Arrival]:
-        """Up to the `wanted`-th that can be trained on: those nearest to going stale first, then by lot.
+        """Takes groups until `wanted` can be trained on: those nearest to going stale first, then by lot.
 
-        The order of arrival would favour short episodes, and that of the keys some hosts. This way a group
-        has its chance however long it took, and when there are too many, they all have the same.
+        Taking them in order of arrival would favour short episodes, and in order of key would favour some
+        hosts.
         """
         with self._lock:
             taken = []
@@ -94,29 +118,29 @@ class Intake:
             return taken
 
     def take_all(self, keys: Sequence[str]) -> list[Arrival]:
-        """Nothing, until they have all come."""
+        """Takes the groups with these keys if they have all come, and otherwise none."""
         with self._lock:
             return [self._pending.pop(key) for key in keys] if self._pending.keys() >= set(keys) else []
 
     def _window(self, step: int) -> int:
         # Looking past the bound lets stale groups be counted.
-        return self._history.first_since(step - 2 * (self._plan.train.max_staleness + 1))
+        return self._history.first_since(step - 2 * (self._config.train.max_staleness + 1))
 
     def _load(self, key: str) -> Arrival:
-        plan = self._plan
+        format, sampling = self._format, self._config.sampling
         try:
             require(layout.is_group(key), "its name is not a group's")
             data = documents.need(self._store, key, GROUP_BYTES)
             group = decode_group(data, "it")
-            require(group.run == plan.run, "it was played for another run")
-            max_kept = plan.sampling.max_kept if plan.sampling.top_p < 1 else 0
+            require(group.run == format.run, "it was played for another run")
+            max_kept = sampling.max_kept if sampling.top_p < 1 else 0
             check_group(
                 group,
-                vocab_size=plan.vocab_size,
-                context=plan.context,
+                vocab_size=format.vocab_size,
+                context=format.context,
                 max_kept=max_kept,
-                experts=plan.experts,
-                routing_shape=plan.routing_shape,
+                experts=format.experts,
+                routing_shape=format.routing_shape,
             )
             oldest, newest = int(group.versions.min()), int(group.versions.max())
             require(

@@ -41,6 +41,7 @@ _ONE_PARAMETER_AT_A_TIME = {"xla_cpu_scheduler_type": "CPU_SCHEDULER_TYPE_MEMORY
 def make_optimizer(
     config: OptimizerConfig, model: ModelConfig, mesh: Mesh, schedule: optax.Schedule | None = None
 ) -> optax.GradientTransformation:
+    """Muon or AdamW for this model, with each parameter's role declared and frozen ones left alone."""
     matrices = jax.tree.map(lambda matrix: matrix and config.name == "muon", muon_matrices(model))
     return optax.chain(
         muon(
@@ -79,18 +80,20 @@ def _masters(params: Params) -> Params:
 
 
 def row_length(context: int, model: ModelConfig) -> int:
-    """Short rows repeat a group's prompt more often, but in a narrow model attention costs more than that.
+    """The length of a packed row, for sequences of up to `context` tokens.
 
-    The attention kernel is slow in small blocks, so long rows are multiples of its largest.
+    Short rows repeat a group's prompt more often, but in a narrow model attention costs more than that. The
+    attention kernel is slow in small blocks, so long rows are multiples of its largest.
     """
     unit = 512 if context > 2048 else 128
     return max(512 if model.hidden_size >= 512 else 256, -(-context // unit) * unit)
 
 
 class Learner:
-    """Trains on sequences of up to `context` tokens. First call `start`, or assign `state`.
+    """The weights and optimizer state on a mesh, and the compiled programs that train them.
 
-    A step whose kept-sets average more than `kept_per_token` over a row is compiled anew, for twice as many.
+    Call `start`, or assign `state`, first. If a step's kept-sets average more than `kept_per_token` over a
+    row, the gradient is compiled again with twice the room.
     """
 
     state: TrainState
@@ -159,7 +162,7 @@ class Learner:
         )
 
     def start(self, params: Params) -> None:
-        """From arrays, or from a checkpoint on disk, of which this process reads only its own part."""
+        """Sets the weights, from arrays or from files, of which this process reads only its own part."""
         total = sum(math.prod(x.shape) for x in jax.tree.leaves(params))
         with bar("Loading weights", total, unit="", unit_scale=True, leave=False, delay=5) as progress:
 
@@ -171,7 +174,7 @@ class Learner:
             self.state = self._begin(jax.tree.map(load, params, self._places.params))
 
     def pack(self, examples: Sequence[Example], sampled_tokens: int) -> Batch:
-        """Only the rows of this process's devices."""
+        """Packs examples into a batch, which holds only the rows of this process's devices."""
         own = sorted(
             {row for spans in local_spans(self._by_row, (1, self._rows)).values() for row in spans[1]}
         )
@@ -186,7 +189,7 @@ class Learner:
         )
 
     def abstract_batch(self) -> Batch:
-        """Of one call of `accumulate`."""
+        """The shapes of the batch in one call of `accumulate`."""
         empty = pack([], 1, self._row_length, 1, self._routing_shape, kept_per_token=self._kept_per_token)
         rows = jax.tree.map(
             lambda x: jax.ShapeDtypeStruct(self._global_shape(x), x.dtype, sharding=self._by_row), empty.rows
@@ -194,7 +197,7 @@ class Learner:
         return empty._replace(rows=rows)
 
     def trace(self) -> dict[str, jax.stages.Traced]:
-        """A step's programs, by name."""
+        """Traces a step's programs without running them, and returns them by name."""
         state, batch = self.abstract_state, self.abstract_batch()
         with jax.set_mesh(self._mesh):
             gradient = self._accumulate.trace(state.params, state.params, batch)
@@ -208,7 +211,7 @@ class Learner:
         return len(rows), self._rows, *rows.shape[2:]
 
     def gradient(self, batch: Batch) -> tuple[Params, Metrics]:
-        """Summed over the batch's tokens, as are its metrics."""
+        """The gradient of the loss and the metrics, both summed over the batch's tokens."""
         with jax.set_mesh(self._mesh):
             grads, sums = self._zeros(), []
             for window in batch.windows():
@@ -223,17 +226,20 @@ class Learner:
         return grads, functools.reduce(functools.partial(combine, xp=np), sums)
 
     def update(self, grads: Params, sums: Metrics, sampled_tokens: np.ndarray) -> dict[str, float]:
+        """Applies a summed gradient to `state`, and returns the step's metrics."""
         with jax.set_mesh(self._mesh):
             self.state, metrics = self._update(self.state, grads, sums, sampled_tokens)
         return {name: float(value) for name, value in jax.device_get(metrics).items()}
 
     def step(self, batch: Batch) -> dict[str, float]:
+        """Takes the gradient and applies it."""
         return self.update(*self.gradient(batch), batch.sampled_tokens)
 
     @property
     def masters(self) -> dict[str, jax.Array]:
+        """The float32 weights, by their slash-separated names."""
         return flatten_dict(self.state.params, sep="/")
 
     def weights(self) -> Weights:
-        """What is published: the masters' bfloat16 rounding, in host memory."""
+        """The weights as they are published: rounded to bfloat16, in host memory."""
         return to_host(self.masters, PUBLISHED)

@@ -31,6 +31,7 @@ class Example:
 
 
 def from_segment(segment: Segment, advantage: float, replay: bool) -> Example:
+    """The RL example for one context of an episode. Without `replay`, its kept-sets are left out."""
     samples, sizes = segment.samples, segment.samples.kept_sizes
     if not replay:
         sizes = np.zeros_like(sizes)
@@ -49,12 +50,13 @@ def from_segment(segment: Segment, advantage: float, replay: bool) -> Example:
 
 
 def from_sequence(tokens: Sequence[int], trained: Sequence[int]) -> Example:
-    """For SFT."""
+    """The SFT example that trains the tokens at the positions `trained`."""
     nothing = np.zeros(len(trained), np.int32)
     return Example(np.array(tokens, np.int32), np.array(trained), 1.0, nothing, nothing, nothing[:0])
 
 
 def from_demonstration(prompt: Sequence[int], reply: Sequence[int]) -> Example:
+    """The SFT example that trains a reply, and not its prompt."""
     return from_sequence([*prompt, *reply], range(len(prompt), len(prompt) + len(reply)))
 
 
@@ -74,12 +76,14 @@ class Rows(NamedTuple):
 
 
 class Batch(NamedTuple):
+    """A step's packed rows, in micro-batches."""
+
     rows: Rows
     microbatches: np.ndarray  # how many are not padding
     sampled_tokens: np.ndarray  # the loss's denominator: it counts singletons too
 
     def windows(self) -> Iterator["Batch"]:
-        """Its micro-batches, in batches of one shape."""
+        """Splits the batch into smaller ones that all have the same shape."""
         size = _window(self.rows.tokens.shape[-1])
         for first in range(0, len(self.rows.tokens), size):
             rows = Rows(*(array[first : first + size] for array in self.rows))
@@ -154,7 +158,10 @@ def pack(
     own: Sequence[int] | None = None,
     kept_per_token: int = 1,
 ) -> Batch:
-    """With `own`, the arrays hold only those rows of each micro-batch: one process's."""
+    """Packs examples into rows of `length` tokens.
+
+    With `own`, the arrays hold only those rows of each micro-batch, which are one process's share.
+    """
     # Nothing from an example's last target on is an input to any target.
     inputs = [
         (example, example.tokens[: example.positions[-1]]) for example in examples if len(example.positions)

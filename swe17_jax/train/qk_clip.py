@@ -9,6 +9,7 @@ from swe17_jax.model.transformer import Params
 
 
 def check_clippable(model: ModelConfig, limit: float) -> None:
+    """Refuses QK-clip for a model on which it would do nothing."""
     require(
         not (limit and model.qk_norm),
         "optimizer.qk_clip has no effect on a model that normalises its queries and keys, as Qwen3 does",

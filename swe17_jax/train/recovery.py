@@ -4,13 +4,17 @@ from swe17_jax.errors import Damaged
 from swe17_jax.progress import say
 from swe17_jax.protocols import Store
 from swe17_jax.store import documents, layout, ledger
+from swe17_jax.store.pins import unpin
 from swe17_jax.store.results import Evaluation, StepMetrics
-from swe17_jax.store.versions import Manifest, unpin
+from swe17_jax.store.versions import Manifest
 from swe17_jax.train.checkpoints import list_checkpoints
 
 
 def repair_newest(store: Store) -> None:
-    """The damaged object goes last, so that a repair that is interrupted is done again."""
+    """Sets aside the newest manifest, evaluation, ledger entry or metrics if it is damaged.
+
+    The damaged object is moved last, so a repair that is interrupted is done again at the next start.
+    """
     version = documents.count(lambda number: store.get(layout.manifest(number)) is not None) - 1
     if version >= 0 and _is_damaged(store, layout.manifest(version), Manifest):
         for key in store.list(layout.SNAPSHOTS, layout.numbered(layout.SNAPSHOTS, version)):

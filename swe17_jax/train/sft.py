@@ -43,7 +43,7 @@ class Progress:
         self._saved_at = time.monotonic()
 
     def restore(self, learner: Learner) -> list[float]:
-        """The losses of the steps that the learner has then taken. With none, it is left alone."""
+        """Loads the latest checkpoint, if there is one, and returns the losses of the steps before it."""
         if not (restored := self._checkpoints.restore_latest(learner.abstract_state)):
             return []
         checkpoint, learner.state = restored
@@ -54,7 +54,7 @@ class Progress:
         return [math.nan if step is None else step.values["loss"] or 0.0 for step in steps]
 
     def record(self, step: int, loss: float, learner: Learner) -> bool:
-        """Returns whether to go on. If not, this step is saved."""
+        """Stores a step's loss, saves a checkpoint if one is due, and returns whether to go on."""
         self._epoch.check()
         stopping = self._stop.is_set()
         self._store.put(layout.metrics(step), documents.encode(StepMetrics(step, {"loss": loss})))
@@ -64,6 +64,7 @@ class Progress:
         return not stopping
 
     def close(self) -> None:
+        """Waits for the checkpoint under way."""
         self._checkpoints.close()
 
 
@@ -80,9 +81,10 @@ def fine_tune(
     mesh: Mesh,
     kept: Progress | None = None,
 ) -> tuple[Params, list[float]]:
-    """Returns the bfloat16 weights and each step's loss. If `kept` says to stop, there are fewer steps.
+    """Trains on the examples, and returns the bfloat16 weights and each step's loss.
 
-    The rate warms up for a twentieth of the steps, then decays to a tenth along a cosine.
+    The rate warms up for a twentieth of the steps, then decays to a tenth along a cosine. If `kept` says to
+    stop, there are fewer steps.
     """
     peak, warmup = optimizer.learning_rate, steps // 20
     schedule = optax.warmup_cosine_decay_schedule(peak / (warmup + 1), peak, warmup, steps, peak / 10)

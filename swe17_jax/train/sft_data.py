@@ -36,7 +36,7 @@ _COUNTS = {
 
 
 def read_data(path: str) -> tuple[list[tuple[str, Row]], list[Task]]:
-    """The conversations, each with its place for messages to name, and the tasks."""
+    """Returns the conversations in a file or folder, each with its place for messages, and the tasks."""
     root = Path(path).expanduser()
     if root.is_dir():
         files = sorted(file for file in root.rglob("*.traj*") if file.name.endswith(_TRAJECTORIES))
@@ -102,6 +102,7 @@ class Encoder:
     counts: collections.Counter[str] = dataclasses.field(default_factory=collections.Counter)
 
     def encode(self, rows: Sequence[tuple[str, Row]]) -> list[Example]:
+        """Turns the rows into examples, and reports what it split or left out."""
         examples: list[Example] = []
         with bar("Tokenizing", len(rows), iterable=rows, unit="row", leave=False, delay=2) as progress:
             for place, row in progress:

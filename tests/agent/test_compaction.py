@@ -21,12 +21,13 @@ from swe17_jax.recipe.objective import Objective
 from swe17_jax.recipe.sampling import SamplingConfig
 from swe17_jax.records import Group, Stop
 from swe17_jax.report.episodes import headline, transcript
-from swe17_jax.rollout.waves import play_in_waves
+from swe17_jax.rollout.lockstep import InWaves
+from swe17_jax.rollout.play import Pace
 from swe17_jax.store.groups import check_group, decode_group, encode_group
-from swe17_jax.store.ledger import examples
 from swe17_jax.train.gradient import rl_loss
 from swe17_jax.train.learner import Learner
 from swe17_jax.train.packing import pack
+from swe17_jax.train.step import make_examples
 from tests.agent.scripted import END, FIX, SUBMIT, TASK, TOKENIZER, make_agent, play
 from tests.engine.test_jax_engine import prefilled, spy
 from tests.support.checkpoints import QWEN3_MOE, tiny_model
@@ -186,9 +187,7 @@ class Watched:
                 self, **LIMITS | {"context": CONTEXT, "max_tokens": 5, "summary_tokens": 4} | limits
             )
             games = [(TASK, seed) for seed in range(count)]
-            return await (
-                play_in_waves(agent, games) if waves else asyncio.gather(*(agent.play(*g) for g in games))
-            )
+            return await (InWaves() if waves else Pace()).play(agent, games)
 
         return [dataclasses.replace(e, score=float(i % 2)) for i, e in enumerate(asyncio.run(scenario()))]
 
@@ -211,7 +210,7 @@ def test_every_trained_token_has_the_context_it_was_sampled_in(seed):
     group = decode_group(encode_group(Group("add", tuple(watched.play(5, **limits)))), "it")
     check_group(group, vocab_size=TOKENIZER.size, context=CONTEXT, max_kept=8)
     assert all(len(episode.segments) > 1 for episode in group.episodes) and len(set(group.versions)) > 5
-    batch = pack(*examples([group], [group.scores], Objective(), replay=True), 2 * CONTEXT, 1)
+    batch = pack(*make_examples([group], [group.scores], Objective(), replay=True), 2 * CONTEXT, 1)
     assert sorted(trained_contexts(batch)) == sorted(watched.drawn) != []
 
 
@@ -222,7 +221,7 @@ def test_the_trainer_agrees_with_a_sampler_that_parks_and_evicts(slots, parking,
     learner = Learner(OptimizerConfig(), model.config, loss, CONTEXT, "float32", one_device())
     learner.start(model.params)
     assert (
-        learner.step(learner.pack(*examples([group], [group.scores], Objective(), True)))["mismatch_max"]
+        learner.step(learner.pack(*make_examples([group], [group.scores], Objective(), True)))["mismatch_max"]
         < 1e-3
     )
 

@@ -18,7 +18,7 @@ from swe17_jax.agent.config import AgentConfig
 from swe17_jax.agent.messages import ASK_FOR_SUMMARY
 from swe17_jax.agent.tools import Call, tools_of
 from swe17_jax.agent.trajectories import as_row
-from swe17_jax.presets.scripted import as_samples
+from swe17_jax.curation.demonstrations import as_samples
 from swe17_jax.tokenizer.text import Tokenizer
 from swe17_jax.train.sft_data import Encoder
 from tests.agent.scripted import FIXED, TASK, make_agent, play

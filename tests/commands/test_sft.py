@@ -8,10 +8,11 @@ from pathlib import Path
 import numpy as np
 import pytest
 
+from swe17_jax.commands.sft import SftConfig, read_examples
 from swe17_jax.errors import InputError
 from swe17_jax.model import load_model
 from swe17_jax.options import override
-from swe17_jax.run.supervised import PROGRESS, SftConfig, read_examples
+from swe17_jax.run.fine_tune import PROGRESS
 from swe17_jax.tokenizer.text import Tokenizer
 from swe17_jax.train import sft
 from tests.agent.scripted import BROKEN, FIXED, TOKENIZER

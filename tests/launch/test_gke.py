@@ -10,9 +10,9 @@ import yaml
 from kubeflow_trainer_api.models import JobsetV1alpha2JobSet
 
 from swe17_jax.commands.flags import parse
+from swe17_jax.commands.preflight import PreflightConfig
+from swe17_jax.commands.rollout import HostConfig
 from swe17_jax.config import RunConfig
-from swe17_jax.run.hosting import HostConfig
-from swe17_jax.run.preflight import PreflightConfig
 
 FLAG_FILES = {file.name: file for file in sorted(Path(__file__).parents[2].glob("launch/*.flags"))}
 FILES = ("--", "--model=gs://models/big", "--tasks=gs://data/t.jsonl", "--eval_tasks=gs://data/e.jsonl")

@@ -21,10 +21,11 @@ import numpy as np
 
 from swe17_jax.engine.native.scheduler import Scheduler
 from swe17_jax.options import override
+from swe17_jax.presets import PRESETS
 from swe17_jax.progress import bar
 from swe17_jax.rollout.host import Host
+from swe17_jax.run.load import read_stored
 from swe17_jax.run.roles import make_host
-from swe17_jax.run.stored import read_stored
 from swe17_jax.store import layout
 from swe17_jax.store.folder import FolderStore
 from swe17_jax.store.gcs import GcsStore
@@ -110,7 +111,9 @@ def main(run_dir: str, out: str, period: str = "15") -> None:
         for key in [layout.RUN, *source.list(layout.MODEL), layout.TRAIN_TASKS, layout.EVAL_TASKS]:
             near.put(key, source.get(key))
         run = read_stored(near, url)
-        host = make_host(far, dataclasses.replace(run, config=override(run.config, SETTINGS)))
+        host = make_host(
+            far, dataclasses.replace(run, config=override(run.config, SETTINGS)), PRESETS[run.config.preset]
+        )
         hungry = TrainerStatus(0, 0, "waiting", backlog_full=False, wave=None)
         serving = threading.Thread(target=lambda: asyncio.run(host.serve(stop)), daemon=True)
         with heartbeat(near, layout.TRAINER_STATUS, lambda: hungry, 5, 5):

@@ -24,7 +24,7 @@ from swe17_jax.model.hf import export
 from swe17_jax.presets import tiny
 from swe17_jax.presets.tiny_tasks import arithmetic_tasks
 from swe17_jax.report.metrics import read_metrics
-from swe17_jax.run import exporting, preset, run
+from swe17_jax.run import preset, run
 from swe17_jax.store.folder import FolderStore
 from swe17_jax.store.ledger import read_ledger
 from swe17_jax.store.versions import History
@@ -171,10 +171,10 @@ def test_in_lockstep_a_seed_fixes_every_digest_through_stops_and_kills(short, tm
 
 
 def test_a_model_larger_than_memory_is_fetched_and_exported_a_layer_at_a_time(trained, tmp_path, monkeypatch):
-    exporting.export(exporting.ExportConfig(str(trained.folder), str(tmp_path / "whole")))
+    export.export(export.ExportConfig(str(trained.folder), str(tmp_path / "whole")))
     monkeypatch.setattr(export, "ONE_FILE", 0)
-    monkeypatch.setattr(exporting, "host_memory", lambda: 0)
-    exporting.export(exporting.ExportConfig(str(trained.folder), str(tmp_path / "layers")))
+    monkeypatch.setattr("swe17_jax.commands.export.host_memory", lambda: 0)
+    export.export(export.ExportConfig(str(trained.folder), str(tmp_path / "layers")))
     assert len(list(tmp_path.glob("layers/*.safetensors"))) == 4
     jax.tree.map(
         np.testing.assert_array_equal, *(load_model(tmp_path / x).params for x in ("whole", "layers"))

@@ -5,7 +5,8 @@ import numpy as np
 import pytest
 
 from swe17_jax.errors import InputError
-from swe17_jax.recipe.objective import LossConfig, Objective, advantages, has_signal, policy_loss
+from swe17_jax.recipe.advantages import advantages, has_signal
+from swe17_jax.recipe.objective import LossConfig, Objective, policy_loss
 
 loss_and_gradient = jax.jit(jax.value_and_grad(policy_loss, has_aux=True), static_argnums=4)
 

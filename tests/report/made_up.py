@@ -6,7 +6,7 @@ import numpy as np
 
 from swe17_jax.records import Episode, Group, Samples, Segment, Stop
 from swe17_jax.run import preset
-from swe17_jax.run.stored import shared_settings
+from swe17_jax.run.load import shared_settings
 from swe17_jax.store import documents, layout
 from swe17_jax.store.folder import FolderStore
 from swe17_jax.store.groups import encode_group

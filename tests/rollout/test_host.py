@@ -8,16 +8,17 @@ import ml_dtypes
 import numpy as np
 import pytest
 
-from swe17_jax.config import RolloutConfig
+from swe17_jax.config import RolloutConfig, RunConfig
+from swe17_jax.engine.config import EngineConfig
 from swe17_jax.errors import Error, InputError, StoreError
 from swe17_jax.presets.tiny_tasks import arithmetic_tasks
 from swe17_jax.report.status import read_status
-from swe17_jax.rollout.host import Assignment, Host
+from swe17_jax.rollout.host import Host
 from swe17_jax.store import documents, layout
 from swe17_jax.store.folder import FolderStore
 from swe17_jax.store.heartbeat import FINISHED, STOPPED, HostStatus, Periodic, TrainerStatus, read_hosts
+from swe17_jax.store.pins import Note
 from swe17_jax.store.results import Evaluation, RunRecord, StepMetrics
-from swe17_jax.store.versions import Note
 from swe17_jax.sync.config import SyncConfig
 from swe17_jax.sync.publisher import Publisher
 from tests.support.groups import episode, segment
@@ -82,7 +83,7 @@ class Scene:
     def serve(self, script=None, hosts=1, silence_s=60):
         """Until the run is done, or the script ends."""
         sync = SyncConfig(poll_s=0.01, silence_s=silence_s)
-        job = Assignment(0, False, 2, RolloutConfig(2, eval_samples=2), sync, TRAIN, HELD_OUT[:3])
+        config = RunConfig(rollout=RolloutConfig(2, eval_samples=2), sync=sync, engine=EngineConfig(slots=2))
 
         async def direct():
             if script:
@@ -90,7 +91,10 @@ class Scene:
                 self.stop.set()
 
         async def together():
-            serving = [Host(self.store, job, each, each).serve(self.stop) for each in self.players[:hosts]]
+            serving = [
+                Host(self.store, config, TRAIN, HELD_OUT[:3], each, each).serve(self.stop)
+                for each in self.players[:hosts]
+            ]
             await asyncio.wait_for(asyncio.gather(*serving, direct()), 60)
 
         asyncio.run(together())

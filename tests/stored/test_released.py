@@ -9,16 +9,16 @@ import pytest
 from flax.traverse_util import flatten_dict
 from jax.flatten_util import ravel_pytree
 
+from swe17_jax.commands.replay import ReplayConfig, replay
 from swe17_jax.model import load_model
-from swe17_jax.run.replaying import ReplayConfig, replay
-from swe17_jax.run.roles import make_learner
-from swe17_jax.run.stored import read_stored
+from swe17_jax.run.load import read_stored
+from swe17_jax.run.roles import make_method
 from swe17_jax.store import documents, ledger
 from swe17_jax.store.folder import FolderStore
 from swe17_jax.sync.chunks import PUBLISHED, digest
 from swe17_jax.tasks.files import load_tasks
 from swe17_jax.train import checkpoints
-from swe17_jax.train.plan import take_step
+from swe17_jax.train.step import learn
 from tests.stored.make import processor
 from tests.support.commands import call, json_lines
 from tests.support.groups import one_device
@@ -48,14 +48,15 @@ def test_it_opens_whole(expected, capsys):
 
 def test_it_replays_within_a_tolerance_anywhere(expected):
     store = FolderStore("run")
-    plan, learner = make_learner(read_stored(store, "run"), one_device())
+    method = make_method(read_stored(store, "run"), one_device())
+    learner = method.learner
     first, last = (
         checkpoints.restore(store, c, learner.abstract_state) for c in checkpoints.list_checkpoints(store)
     )
     start, end = (ravel_pytree(state.params)[0] for state in (first, last))
     learner.state = first
     for entry in ledger.read_ledger(store):
-        take_step(store, plan, learner, entry)
+        learn(store, method, entry)
     assert np.linalg.norm(ravel_pytree(learner.state.params)[0] - end) < 0.01 * np.linalg.norm(end - start)
 
 

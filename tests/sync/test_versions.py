@@ -9,8 +9,8 @@ import pytest
 from swe17_jax.errors import Error, InputError, StoreError
 from swe17_jax.store import documents, layout
 from swe17_jax.store.folder import FolderStore
+from swe17_jax.store.pins import pin, pinned
 from swe17_jax.store.results import Evaluation, Ranking
-from swe17_jax.store.versions import pin, pinned
 from swe17_jax.sync import DeltaCheckpointHandler, DeltaError, DeltaRestore, parts
 from swe17_jax.sync.chunks import digest
 from swe17_jax.sync.cleanup import clean_up

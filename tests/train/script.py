@@ -7,7 +7,7 @@ import threading
 import time
 from pathlib import Path
 
-from swe17_jax.config import OptimizerConfig, TrainConfig
+from swe17_jax.config import OptimizerConfig, RolloutConfig, RunConfig, TrainConfig
 from swe17_jax.recipe.length_penalty import LengthConfig
 from swe17_jax.recipe.objective import LossConfig, Objective
 from swe17_jax.recipe.sampling import SamplingConfig
@@ -16,18 +16,22 @@ from swe17_jax.store import documents, layout
 from swe17_jax.store.groups import encode_group
 from swe17_jax.store.heartbeat import TrainerStatus
 from swe17_jax.store.ledger import read_ledger
+from swe17_jax.store.pins import pinned, unpin
 from swe17_jax.store.results import Evaluation
-from swe17_jax.store.versions import History, pinned, unpin
+from swe17_jax.store.versions import History
 from swe17_jax.sync.config import SyncConfig
 from swe17_jax.train.checkpoints import list_checkpoints
+from swe17_jax.train.chooser import Chooser, LockstepChooser
 from swe17_jax.train.gradient import rl_loss
+from swe17_jax.train.intake import GroupFormat
 from swe17_jax.train.learner import Learner
 from swe17_jax.train.loop import Trainer
-from swe17_jax.train.plan import Plan
+from swe17_jax.train.step import Method
 from tests.support.checkpoints import tiny_model
 from tests.support.groups import group, one_device
 
 MODEL = tiny_model(num_hidden_layers=1)
+FORMAT = GroupFormat(vocab_size=96, context=64)
 OFF = LengthConfig()
 HANG_S = 300  # turns a hang into a failure
 
@@ -43,13 +47,26 @@ def learner():
     return copy.copy(_compiled())
 
 
-def plan(steps, publish_every=1, baseline="length", lockstep=False, poll_s=0.01, length=OFF, **train):
+def configure(steps, publish_every=1, baseline="length", lockstep=False, poll_s=0.01, length=OFF, **train):
     """Another `baseline` stands for another machine: the same ledger then gives other weights."""
-    config, sync = TrainConfig(**{"groups_per_step": 1} | train), SyncConfig(publish_every, poll_s=poll_s)
-    loss = Objective(LossConfig(baseline=baseline))
-    return Plan(
-        steps, 0, lockstep, config, sync, SamplingConfig(), loss, 96, 64, {"baseline": baseline}, length
+    return RunConfig(
+        steps=steps,
+        lockstep=lockstep,
+        loss=LossConfig(baseline=baseline),
+        length=length,
+        train=TrainConfig(**{"groups_per_step": 1} | train),
+        sync=SyncConfig(publish_every, poll_s=poll_s),
+        rollout=RolloutConfig(eval_every=0),
     )
+
+
+def method(steps, **settings):
+    config = configure(steps, **settings)
+    return Method(config, Objective(config.loss), learner(), {"baseline": config.loss.baseline})
+
+
+def chooser_for(config):
+    return LockstepChooser if config.lockstep else Chooser
 
 
 def evaluate(store, version):
@@ -96,7 +113,8 @@ def ahead_of(store, method, prefix, act):
 
 
 def trainer(store, steps, stop=None, **settings):
-    made = Trainer(store, plan(steps, **settings), learner(), stop or Script(store))
+    how = method(steps, **settings)
+    made = Trainer(store, how, FORMAT, chooser_for(how.config), stop or Script(store))
     made.restore(lambda: MODEL.params)
     return made
 

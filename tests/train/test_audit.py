@@ -13,9 +13,8 @@ from swe17_jax.store.versions import Manifest
 from swe17_jax.train.audit import audit
 from tests.train.script import (
     alter,
-    learner,
     lose_checkpoint,
-    plan,
+    method,
     trained,
     trainer,
     upload,
@@ -41,7 +40,7 @@ def run(_run, store):
 
 
 def replay(store, from_step=None):
-    return audit(store, from_step, lambda settings: (plan(4, **settings), learner()))
+    return audit(store, from_step, lambda settings: method(4, **settings))
 
 
 @pytest.mark.parametrize(("asked", "first"), [(None, 0), (2, 2)])
@@ -52,7 +51,7 @@ def test_a_clean_run_matches_across_a_restart(run, asked, first):
 
 
 def test_settings_that_cannot_be_had_are_named(run):
-    found = audit(run, None, lambda _: (plan(4), learner()))
+    found = audit(run, None, lambda _: method(4))
     assert (found.matches, found.differences) == (False, ["baseline was 'mean' and is 'length'"])
 
 

@@ -8,7 +8,7 @@ from swe17_jax.store import layout
 from swe17_jax.store.ledger import Entry, read_ledger
 from swe17_jax.train.audit import audit
 from tests.recipe.test_length_penalty import group
-from tests.train.script import Script, alter, learner, lose_checkpoint, plan, trainer, upload
+from tests.train.script import Script, alter, lose_checkpoint, method, trainer, upload
 
 LENGTH = LengthConfig("alternating", phase_steps=1, turn_cost=0)
 HARD = group((1, 9), (0, 4), task="hard")
@@ -20,8 +20,13 @@ def train(store, steps):
     def feed():
         """One group at a time, so that their order is not left to the lot."""
         sent = len(store.list(layout.GROUPS))
-        intake = made._chooser.intake
-        if sent < len(GROUPS) and len(intake._seen) == sent and not intake._pending and made._chooser.missing:
+        intake = made._steps.chooser.intake
+        if (
+            sent < len(GROUPS)
+            and len(intake._seen) == sent
+            and not intake._pending
+            and made._steps.chooser.missing
+        ):
             upload(store, GROUPS[sent], first=sent)
 
     made = trainer(store, steps, Script(store, feed), length=LENGTH)
@@ -47,7 +52,7 @@ def test_a_budget_stays_fixed_through_a_restart_and_replays(store, restart):
     ]
 
     def replay():
-        return audit(store, None, lambda _: (plan(4, length=LENGTH), learner()))
+        return audit(store, None, lambda _: method(4, length=LENGTH))
 
     assert replay().matches
     alter(store, layout.ledger(1), Entry, budgets={"task": 8})

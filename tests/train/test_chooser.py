@@ -7,12 +7,13 @@ import numpy as np
 import pytest
 from scipy import stats
 
+from swe17_jax.recipe import Objective
 from swe17_jax.store import documents, layout, ledger
 from swe17_jax.store.groups import GROUP_BYTES
 from swe17_jax.store.versions import History, Manifest
-from swe17_jax.train.chooser import Chooser
+from swe17_jax.train.step import Method, make_entry
 from tests.support.groups import group
-from tests.train.script import Watched, plan, upload, useful
+from tests.train.script import FORMAT, Watched, chooser_for, configure, upload, useful
 
 
 def publish(store, steps):
@@ -28,14 +29,16 @@ def choose(store, step, act=lambda chooser: None, **settings):
     history.refresh()
     for earlier in range(1, step + 1):
         store.create(layout.ledger(earlier), documents.encode(ledger.Entry(earlier, 0, [], [], {}, {})))
-    chooser = Chooser(store, history, plan(99, **settings), step, {})
+    config = configure(99, **settings)
+    chooser = chooser_for(config)(store, history, config, FORMAT, step, {})
 
     def wait():
         act(chooser)
         chooser.intake.poll(step)
         return next(looks, None) is None
 
-    assert ledger.append(store, chooser.choose(step, 0, wait))
+    method = Method(config, Objective(), learner=None, settings={})
+    assert ledger.append(store, make_entry(method, chooser.choose(step, wait), 0, {}))
     return ledger.read_entry(store, step + 1)
 
 

@@ -11,7 +11,7 @@ from swe17_jax.report.metrics import read_metrics
 from swe17_jax.store import layout
 from swe17_jax.store.heartbeat import FINISHED, STOPPED
 from swe17_jax.store.ledger import read_ledger
-from swe17_jax.store.versions import pinned
+from swe17_jax.store.pins import pinned
 from tests.support.groups import group
 from tests.train.script import (
     Script,

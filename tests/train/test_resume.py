@@ -20,9 +20,8 @@ from tests.train.script import (
     Watched,
     ahead_of,
     digests,
-    learner,
     lose_checkpoint,
-    plan,
+    method,
     saved,
     trained,
     trainer,
@@ -160,7 +159,7 @@ def test_pruning_keeps_what_a_resume_and_a_replay_need(store):
     assert saved(store) == [(4, 0), (6, 1)]
     assert [key for key in trained(store) if store.get(key)] == trained(store)[4:]
     assert digests(store) == before
-    found = audit(store, None, lambda _: (plan(6, **settings), learner()))
+    found = audit(store, None, lambda _: method(6, **settings))
     assert (found.from_step, found.to_step, found.matches) == (4, 6, True)
 
 

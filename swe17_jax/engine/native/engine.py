@@ -9,7 +9,7 @@ import numpy as np
 from jax.sharding import Mesh
 from jax.typing import DTypeLike
 
-from swe17_jax.distributed import world
+from swe17_jax.distributed.operations import Operation, on_all_processes
 from swe17_jax.engine.config import EngineConfig, check_request
 from swe17_jax.engine.native.scheduler import Admission, Job, Scheduler
 from swe17_jax.engine.native.steps import Decoder, Run
@@ -50,7 +50,8 @@ class JaxEngine:
         self._released = asyncio.Event()
         self._released.set()
         self._staged: list[Callable[[], None]] = []
-        self._advance, self._apply = world.everywhere(self._advance_here), world.everywhere(self._apply_here)
+        self._advance = on_all_processes(Operation.DECODE, self._advance_here)
+        self._apply = on_all_processes(Operation.SWITCH_WEIGHTS, self._apply_here)
 
     async def generate(self, request: Request) -> Samples:
         require(self._version is not None, "the engine has no weights yet")

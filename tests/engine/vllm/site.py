@@ -18,7 +18,7 @@ from swe17_jax.presets.tiny_tasks import arithmetic_tasks
 from swe17_jax.recipe.sampling import SamplingConfig
 from swe17_jax.rollout.follower import Follower
 from swe17_jax.run import preset
-from swe17_jax.run.opening import create_or_open
+from swe17_jax.run.create import create_or_resume
 from swe17_jax.store.folder import FolderStore
 from swe17_jax.sync.config import SyncConfig
 from swe17_jax.sync.publisher import Publisher
@@ -52,7 +52,9 @@ class Site:
 
     def __enter__(self):
         self.store = FolderStore(self.folder / "versions")
-        create_or_open(self.store, preset("tiny", model=self.folder / "model", run_dir=self.store.url("")))
+        create_or_resume(
+            self.store, preset("tiny", model=self.folder / "model", run_dir=self.store.url("")), tiny.PRESET
+        )
         publisher = Publisher(self.store, 0, SyncConfig())
         for step, model in enumerate(self.models):
             publisher.publish(step, flatten_dict(model.params, sep="/"))

@@ -3,17 +3,18 @@
 import dataclasses
 from typing import Any
 
+from swe17_jax.commands.playing import PlayConfig, play_tasks, with_run_defaults
 from swe17_jax.curation import pipeline
-from swe17_jax.curation.pipeline import Verdict
+from swe17_jax.curation.calibrate import judge
 from swe17_jax.errors import require
 from swe17_jax.options import option
-from swe17_jax.records import SUCCESS, Task
-from swe17_jax.run.evaluation import PlayConfig, play_tasks, with_run_defaults
 from swe17_jax.store.outputs import check_output
 
 
 @dataclasses.dataclass(frozen=True)
 class CalibrateConfig(PlayConfig):
+    """The flags of `swe17 tasks calibrate`."""
+
     tasks: str = option("", "The task file to read.")
     samples: int = option(8, "Episodes of each task.")
     out: str = option("", pipeline.OUT_HELP)
@@ -22,10 +23,12 @@ class CalibrateConfig(PlayConfig):
 
 
 def defaults(given: dict[str, Any]) -> CalibrateConfig:
+    """The settings of the run or the preset among the flags given."""
     return with_run_defaults(CalibrateConfig(), given)
 
 
 def calibrate(config: CalibrateConfig) -> None:
+    """Plays the tasks, and writes those that are kept to --out."""
     require(config.tasks, "--tasks is missing")
     low, high, samples = config.min_rate, config.max_rate, config.samples
     require(
@@ -39,15 +42,3 @@ def calibrate(config: CalibrateConfig) -> None:
     print(f"{pipeline.totals(verdicts)['signal']} of {len(verdicts)} groups had signal")
     # If none is kept, the episodes stay for a try with another band.
     pipeline.conclude(verdicts, config.out, played.journal if any(v.task for v in verdicts) else None)
-
-
-def judge(task: Task, scores: list[float | None], reasons: list[str], low: float, high: float) -> Verdict:
-    if None in scores:
-        return Verdict(task.id, reason=f"error: {reasons[scores.index(None)]}", error=True)
-    solved = sum((score or 0) >= SUCCESS for score in scores)
-    counts, rate = {"signal": int(len(set(scores)) > 1)}, solved / len(scores)
-    if low <= rate <= high:
-        return Verdict(task.id, task, counts=counts)
-    return Verdict(
-        task.id, None, f"too_{'hard' if rate < low else 'easy'}: solved {solved} of {len(scores)}", counts
-    )

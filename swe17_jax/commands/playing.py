@@ -1,9 +1,7 @@
-"""Evaluates a model, or a run's published version, with the engine and agent that train it."""
+"""Has a model or a run's version play some tasks, as in training. `eval` and `tasks calibrate` share it."""
 
 import asyncio
 import dataclasses
-import json
-from pathlib import Path
 from typing import Any, TypeVar
 
 import numpy as np
@@ -12,29 +10,28 @@ from flax.traverse_util import flatten_dict
 from swe17_jax.agent.chat import Chat
 from swe17_jax.agent.config import AgentConfig
 from swe17_jax.agent.limits import fit
+from swe17_jax.agent.source_digest import source_digest
 from swe17_jax.agent.trajectories import as_row
-from swe17_jax.config import PLUGIN_HELP, PRESET_HELP, PRETRAINED_PRESETS, with_preset
+from swe17_jax.config import PLUGIN_HELP, PRESET_HELP, PRETRAINED_PRESETS
 from swe17_jax.curation.journal import Journal
 from swe17_jax.distributed.config import DeviceConfig
 from swe17_jax.engine.config import EngineConfig
-from swe17_jax.errors import SandboxError, require
-from swe17_jax.grading.predictions import patch_of, prediction
+from swe17_jax.errors import require
+from swe17_jax.grading.predictions import patch_of
 from swe17_jax.model.hf import hub
 from swe17_jax.options import option, override, section
+from swe17_jax.presets import PRESETS, with_preset
 from swe17_jax.progress import say
 from swe17_jax.recipe.sampling import SamplingConfig
 from swe17_jax.records import Grade, Group, Submission, Task
-from swe17_jax.report.scores import summarise
 from swe17_jax.rollout.play import Result, evaluate
-from swe17_jax.run.builtin import preset_tasks
 from swe17_jax.run.devices import check_devices
-from swe17_jax.run.plugin import environment_for, source_digest
+from swe17_jax.run.load import read_stored, stored_config
+from swe17_jax.run.plugin import environment_for
 from swe17_jax.run.published import LATEST, VERSION_HELP, fetch_version, find_version, read_version
 from swe17_jax.run.roles import make_player
-from swe17_jax.run.stored import read_stored, stored_config
 from swe17_jax.sandbox import SandboxConfig, check_sandbox
 from swe17_jax.store.backends import open_store
-from swe17_jax.store.outputs import check_output, write_whole
 from swe17_jax.store.results import Evaluation, read_run
 from swe17_jax.sync.subscriber import Subscriber
 from swe17_jax.tasks.files import load_tasks
@@ -45,7 +42,7 @@ T = TypeVar("T", bound="PlayConfig")
 
 @dataclasses.dataclass(frozen=True)
 class PlayConfig:
-    """A model, and how it plays."""
+    """The flags that name a model, and say how it plays."""
 
     model: str = option("", "A hub id or a folder. Give this or --run_dir.")
     run_dir: str = option("", "A run's folder or gs:// address. Its sampling settings become the defaults.")
@@ -63,14 +60,9 @@ class PlayConfig:
 
 
 @dataclasses.dataclass(frozen=True)
-class EvalConfig(PlayConfig):
-    json: bool = option(False, "Print one JSON object.")
-    predictions: str = option("", "Also write each task's patch to this file, for SWE-bench's harness.")
-    episodes: str = option("", "Also write every episode to this file, as JSON Lines that `sft` reads.")
-
-
-@dataclasses.dataclass(frozen=True)
 class Played:
+    """What came of playing the tasks."""
+
     tasks: list[Task]
     limits: AgentConfig
     evaluation: Evaluation
@@ -79,48 +71,18 @@ class Played:
     journal: Journal  # for the caller to remove, once the results are safe
 
 
-def with_run_defaults(config: T, given: dict[str, Any]) -> T:
-    """With --run_dir, a model plays as it does in that run, and otherwise as in the preset."""
+def with_run_defaults(config: T, given: dict[str, Any], *, its_samples: bool = False) -> T:
+    """Takes the defaults from the run in --run_dir if that is given, and otherwise from the preset."""
     if not given.get("run_dir"):
         return with_preset(config, given)
     require("preset" not in given, "--preset goes with --model; a run has its own settings")
     run = stored_config(read_run(open_store(given["run_dir"])), given["run_dir"])
-    own = {"samples": run.rollout.eval_samples} if isinstance(config, EvalConfig) else {}
+    own = {"samples": run.rollout.eval_samples} if its_samples else {}
     return override(config, own | {"seed": run.seed, "sampling": run.sampling, "agent": run.agent})
 
 
-def evaluate_model(config: EvalConfig) -> dict[str, Any]:
-    if config.predictions:
-        require(config.samples == 1, "--predictions holds one patch for each task, so it needs --samples=1")
-        check_output(config.predictions, config.tasks, flag="predictions")
-    if config.episodes:
-        check_output(config.episodes, config.tasks, config.predictions, flag="episodes")
-    played = play_tasks(config, bool(config.predictions), bool(config.episodes))
-    if config.episodes:
-        lines = (json.dumps(row) + "\n" for task in played.tasks for row in played.episodes[task.id])
-        write_whole(config.episodes, "".join(lines).encode())
-    scores, reasons = played.evaluation.scores, played.evaluation.reasons
-    errors = {
-        task.id: why[own.index(None)]
-        for task, own, why in zip(played.tasks, scores, reasons, strict=True)
-        if None in own
-    }
-    if all(score is None for own in scores for score in own):
-        raise SandboxError(f"no episode could be graded: {reasons[0][0]}")
-    if config.predictions:
-        name = Path(config.model or config.run_dir).name
-        # An empty patch would count as the model's failure.
-        tasks = [task for task in played.tasks if task.id not in errors or task.id in played.patches]
-        rows = (prediction(task, name, played.patches.get(task.id, "")) for task in tasks)
-        write_whole(config.predictions, "".join(rows).encode())
-    if not errors:
-        played.journal.remove()
-    facts = {"tasks": len(played.tasks), "samples": config.samples, "max_tokens": played.limits.max_tokens}
-    return facts | summarise(played.evaluation) | ({"task_errors": errors} if errors else {})
-
-
 def play_tasks(config: PlayConfig, with_patches: bool = False, with_episodes: bool = False) -> Played:
-    """Resumes where the same weights and settings were interrupted."""
+    """Plays every task. It resumes if the same weights and settings were interrupted."""
     require(bool(config.model) != bool(config.run_dir), "give either --model or --run_dir")
     require(config.run_dir or config.version in ("latest", str(LATEST)), "--version needs --run_dir")
     require(config.samples >= 1, "--samples must be at least 1")
@@ -131,16 +93,11 @@ def play_tasks(config: PlayConfig, with_patches: bool = False, with_episodes: bo
         store = open_store(config.run_dir)
         run = read_stored(store, config.run_dir)
         files, tasks = run.files, tasks or run.eval_tasks
-        kind = (
-            dataclasses.replace(
-                run, config=override(run.config, {"plugin": config.plugin, "agent": config.agent})
-            )
-            .chat()
-            .environment
-        )
+        flags = override(run.config, {"plugin": config.plugin, "agent": config.agent})
+        kind = dataclasses.replace(run, config=flags).chat(PRESETS[flags.preset]).environment
     else:
         files, kind = hub.read_files(config.model), environment_for(config.plugin, config.agent)
-        tasks = tasks or preset_tasks(config.preset, config.sandbox, held_out=True)
+        tasks = tasks or PRESETS[config.preset].held_out_tasks(config.sandbox)
     model, chat = hub.config_of(files), Chat.of(Tokenizer(files), kind, config.agent)
     if config.run_dir and tasks == run.eval_tasks and config.agent == run.config.agent and not config.plugin:
         limits = run.limits  # which were fitted to its training tasks too

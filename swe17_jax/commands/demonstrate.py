@@ -5,19 +5,13 @@ import json
 from typing import Any
 
 from swe17_jax.agent.config import AgentConfig
-from swe17_jax.config import (
-    MISTAKE_HELP,
-    MISTAKE_RATE,
-    PLUGIN_HELP,
-    PRESET_HELP,
-    PRETRAINED_PRESETS,
-    with_preset,
-)
+from swe17_jax.config import MISTAKE_HELP, MISTAKE_RATE, PLUGIN_HELP, PRESET_HELP, PRETRAINED_PRESETS
 from swe17_jax.curation import pipeline
 from swe17_jax.curation.demonstrations import demonstrate
 from swe17_jax.errors import require
 from swe17_jax.model.hf import hub
 from swe17_jax.options import option, section
+from swe17_jax.presets import with_preset
 from swe17_jax.run.plugin import environment_for
 from swe17_jax.sandbox import SandboxConfig
 from swe17_jax.store.outputs import check_output, write_whole
@@ -27,6 +21,8 @@ from swe17_jax.tokenizer.text import Tokenizer
 
 @dataclasses.dataclass(frozen=True)
 class DemonstrateConfig:
+    """The flags of `swe17 tasks demonstrate`."""
+
     tasks: str = option("", "The task file to read.")
     out: str = option("", "The episodes file to write, gzipped if its name ends in .gz.")
     model: str = option("", "A hub id or a folder. Its tokenizer decides when a context is full.")
@@ -43,10 +39,12 @@ class DemonstrateConfig:
 
 
 def defaults(given: dict[str, Any]) -> DemonstrateConfig:
+    """The settings of the preset among the flags given."""
     return with_preset(DemonstrateConfig(), given)
 
 
 def write_demonstrations(config: DemonstrateConfig) -> None:
+    """Has the script play the tasks, and writes its episodes to --out."""
     for name in ("tasks", "model"):
         require(getattr(config, name), f"--{name} is missing")
     check_output(config.out, config.tasks)
@@ -63,5 +61,5 @@ def write_demonstrations(config: DemonstrateConfig) -> None:
     )
     write_whole(config.out, "".join(json.dumps(row) + "\n" for row in rows).encode())
     journal.remove()
-    skipped = f"; {len(given) - len(tasks)} more are held out" * config.hold_out
+    skipped = f"; {len(given) - len(tasks)} more are held out" if config.hold_out else ""
     print(f"Wrote demonstrations of {len(rows)} of {len(tasks)} tasks to {config.out}{skipped}")

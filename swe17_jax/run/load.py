@@ -1,32 +1,23 @@
-"""What a run keeps in its store besides weights, and which settings it never keeps."""
+"""Loads a run from its store: the config, the model's small files and the tasks."""
 
 import dataclasses
-import json
 from typing import Any
-
-import numpy as np
 
 from swe17_jax.agent.chat import Chat
 from swe17_jax.agent.config import AgentConfig
-from swe17_jax.config import RunConfig, preset
+from swe17_jax.config import RunConfig
 from swe17_jax.errors import InputError, require
 from swe17_jax.model.hf import hub
-from swe17_jax.options import flatten, override
+from swe17_jax.options import Scope, override, settings
 from swe17_jax.protocols import Store
-from swe17_jax.recipe.objective import Objective
 from swe17_jax.records import Task
-from swe17_jax.run.builtin import environment
-from swe17_jax.run.plugin import class_name, load_objective, plugin_digest, probe
+from swe17_jax.run.plugin import class_name
+from swe17_jax.run.preset_type import Preset
 from swe17_jax.store import documents, layout
 from swe17_jax.store.results import RunRecord, read_run
 from swe17_jax.tasks.files import parse_tasks
 from swe17_jax.tokenizer.text import Tokenizer
 
-# Each start has its own. The store never decides where code runs, or where a key is sent.
-_LOCAL = (
-    *("run_dir", "plugin", "plugin_changed", "objective", "sandbox.", "sync.poll_s", "world.", "profile."),
-    *("engine.kind", "engine.servers", "engine.compare", "engine.timeout_s", "engine.patience_s"),
-)
 FILE_BYTES = 1 << 30  # of a task file, or one of the model's small files
 
 
@@ -42,37 +33,14 @@ class StoredRun:
     id: str
     fingerprints: dict[str, str]
 
-    def chat(self) -> Chat:
-        """With this process's own plug-in."""
+    def chat(self, preset: Preset) -> Chat:
+        """How the agent talks to the model in this run, with this process's own plug-in."""
         plugin = self.fingerprints.get("plugin", "")
         require(
             plugin in ("", class_name(self.config.plugin)),
             f"the run in {self.config.run_dir} is played with a plug-in; give --plugin=FILE.py:{plugin}",
         )
-        return Chat.of(Tokenizer(self.files), environment(self.config), self.config.agent)
-
-
-def check_objective(fingerprints: dict[str, str], config: RunConfig) -> Objective:
-    """This process's own, if it is the one that the run began with."""
-    name, began = fingerprints.get("objective", ""), f"the run in {config.run_dir} began with"
-    fix = f"give --objective=FILE.py:{name}" if name else "give no --objective"
-    require(name == class_name(config.objective), f"{began} another objective; {fix}")
-    objective = load_objective(config.objective, config.loss)
-    require(
-        not name or np.allclose(probe(objective), json.loads(fingerprints["objective_probe"]), 1e-4, 1e-6),
-        f"{began} a {name} that computed something else; choose another --run_dir",
-    )
-    return objective
-
-
-def check_plugin(fingerprints: dict[str, str], config: RunConfig) -> None:
-    """Other code under the same name would mix two rewards in one run."""
-    if config.plugin and "plugin_source" in fingerprints:
-        require(
-            plugin_digest(config.plugin) == fingerprints["plugin_source"],
-            f"the code of --plugin={config.plugin} is not what the run in {config.run_dir} has used so far. "
-            "Put it back or choose another --run_dir. If you mean it, give the trainer --plugin_changed",
-        )
+        return Chat.of(Tokenizer(self.files), preset.environment(self.config), self.config.agent)
 
 
 def _read_file(store: Store, record: RunRecord, key: str) -> bytes:
@@ -83,11 +51,13 @@ def _read_file(store: Store, record: RunRecord, key: str) -> bytes:
 
 
 def read_model_files(store: Store, record: RunRecord) -> dict[str, bytes]:
+    """The model's config and tokenizer files, by name."""
     keys = {name: layout.model_file(name) for name in hub.MODEL_FILES}
     return {name: _read_file(store, record, key) for name, key in keys.items() if key in record.fingerprints}
 
 
 def read_stored(store: Store, run_dir: str) -> StoredRun:
+    """Reads everything but the weights, and checks that none of it has changed."""
     record = read_run(store)
     files = read_model_files(store, record)
     tasks, eval_tasks = (
@@ -100,10 +70,12 @@ def read_stored(store: Store, run_dir: str) -> StoredRun:
 
 
 def stored_config(record: RunRecord, run_dir: str) -> RunConfig:
+    """The config in a run's record, with the local settings at their defaults."""
     # Whatever the record says of local settings is ignored: it could name the unisolated sandbox.
-    shared = {name: value for name, value in record.config.items() if not name.startswith(_LOCAL)}
+    local = {setting.name for setting in settings(RunConfig()) if setting.scope == Scope.LOCAL}
+    shared = {name: value for name, value in record.config.items() if name not in local}
     try:
-        return override(preset(str(shared.get("preset"))), shared | {"run_dir": run_dir})
+        return override(RunConfig(), shared | {"run_dir": run_dir})
     except InputError as error:
         raise InputError(
             f"the {layout.RUN} in {run_dir} is damaged, or from a later swe17: {error}"
@@ -111,4 +83,5 @@ def stored_config(record: RunRecord, run_dir: str) -> RunConfig:
 
 
 def shared_settings(config: RunConfig) -> dict[str, Any]:
-    return {name: value for name, value in flatten(config).items() if not name.startswith(_LOCAL)}
+    """The settings that a run stores, by flag name."""
+    return {setting.name: setting.value for setting in settings(config) if setting.scope != Scope.LOCAL}

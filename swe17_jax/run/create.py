@@ -1,0 +1,107 @@
+"""Creates a run in its store. Bad input is refused before anything is written."""
+
+import dataclasses
+import functools
+import os
+import uuid
+from collections.abc import Callable
+
+from swe17_jax.agent.chat import Chat
+from swe17_jax.agent.limits import fit
+from swe17_jax.config import RunConfig
+from swe17_jax.distributed import world
+from swe17_jax.errors import require
+from swe17_jax.model.hf import hub
+from swe17_jax.model.transformer import Params
+from swe17_jax.options import override
+from swe17_jax.progress import say
+from swe17_jax.protocols import Store
+from swe17_jax.records import Task
+from swe17_jax.run.devices import mesh_for
+from swe17_jax.run.fingerprints import of_objective, of_plugin, of_task_file
+from swe17_jax.run.load import FILE_BYTES, StoredRun, read_stored, shared_settings
+from swe17_jax.run.plugin import load_objective
+from swe17_jax.run.preset_type import Preset
+from swe17_jax.run.resume import resume
+from swe17_jax.run.task_sets import choose_tasks, drop_unsolvable, require_solvable
+from swe17_jax.run.warm_start import warm_start
+from swe17_jax.sandbox import check_sandbox
+from swe17_jax.store import documents, layout
+from swe17_jax.store.results import RunRecord
+from swe17_jax.tasks.files import dump_tasks
+from swe17_jax.tokenizer.text import Tokenizer
+from swe17_jax.train.qk_clip import check_clippable
+
+
+def create_or_resume(
+    store: Store, config: RunConfig, preset: Preset
+) -> tuple[StoredRun, Callable[[], Params]]:
+    """Returns the run, and a function that gives its initial weights, for a run with no checkpoint."""
+    if os.path.isdir(os.path.expanduser(config.model)):
+        config = override(config, {"model": os.path.abspath(os.path.expanduser(config.model))})
+    loaded: list[Params] = []
+
+    def prepare() -> None:
+        if record := documents.read(store, layout.RUN, RunRecord):
+            resume(store, record, config)
+        else:
+            loaded.append(_create(store, config, preset))
+
+    if world.rank():
+        say("Waiting for process 0 to open the run")
+    world.from_leader(prepare, None)
+    run = dataclasses.replace(read_stored(store, config.run_dir), config=config)
+    return run, loaded.pop if loaded else functools.partial(
+        _initial_params, config, preset, run.files, run.tasks
+    )
+
+
+def _initial_params(config: RunConfig, preset: Preset, files: dict[str, bytes], tasks: list[Task]) -> Params:
+    if config.warm_start.tasks:
+        return warm_start(config, files, tasks)
+    if config.model:
+        return hub.fetch_params(config.model, hub.config_of(files))
+    assert preset.model
+    return preset.model.warm_start(files, config.seed, config.devices)
+
+
+def _create(store: Store, config: RunConfig, preset: Preset) -> Params:
+    kind = preset.environment(config)
+    objective = load_objective(config.objective, config.loss)
+    tasks, eval_tasks = choose_tasks(config, preset)
+    if config.tasks or config.eval_tasks:
+        check_sandbox(config.sandbox, tasks + eval_tasks)
+    files = preset.model.files() if preset.model and not config.model else hub.read_files(config.model)
+    model = hub.config_of(files)
+    mesh_for(model, config.devices)
+    check_clippable(model, config.optimizer.qk_clip)
+    chat = Chat.of(Tokenizer(files), kind, config.agent)
+    limits = fit(config.agent, chat, tasks + eval_tasks, model.max_positions)
+    if config.tasks:
+        require_solvable(tasks, config.sandbox)
+    if config.tasks or config.eval_tasks:
+        eval_tasks = drop_unsolvable(eval_tasks, config.sandbox, "held-out")
+    objects = {layout.model_file(name): data for name, data in files.items()}
+    objects |= {layout.TRAIN_TASKS: dump_tasks(tasks), layout.EVAL_TASKS: dump_tasks(eval_tasks)}
+    for key, data in objects.items():
+        require(len(data) <= FILE_BYTES, f"{key} would be larger than the limit of {FILE_BYTES:,} bytes")
+        vacant = store.get(key, FILE_BYTES) in (None, data)
+        require(vacant, f"{store.url(key)} is in the way; choose another --run_dir")
+    for folder in (layout.TRAINERS, layout.CHECKPOINTS):
+        require(
+            not store.list(folder),
+            f"{store.url(folder)} is there without a run.json; choose another --run_dir",
+        )
+    fingerprints = {key: documents.content_hash(data) for key, data in objects.items()}
+    fingerprints |= of_task_file("tasks", config.tasks) | of_task_file("eval_tasks", config.eval_tasks)
+    fingerprints |= of_plugin(config.plugin) | of_objective(config.objective, objective)
+    record = RunRecord(
+        shared_settings(config), fingerprints, limits.context, limits.max_tokens, uuid.uuid4().hex
+    )
+
+    params = _initial_params(config, preset, files, tasks)
+    # run.json goes last, so that it never names what is not there.
+    for key, data in (objects | {layout.RUN: documents.encode(record)}).items():
+        ours = store.create(key, data) or store.get(key, FILE_BYTES) == data
+        require(ours, f"another process has just started a different run in {config.run_dir}")
+    return params

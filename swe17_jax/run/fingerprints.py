@@ -1,0 +1,63 @@
+"""What a run remembers of the user's task files and code, so that it notices when they change."""
+
+import dataclasses
+import json
+
+import numpy as np
+
+from swe17_jax.config import RunConfig
+from swe17_jax.errors import require
+from swe17_jax.recipe.objective import Objective
+from swe17_jax.run.plugin import class_name, load_objective, plugin_digest, probe
+from swe17_jax.store import documents
+from swe17_jax.tasks.files import dump_tasks, load_tasks
+
+
+def of_task_file(flag: str, path: str) -> dict[str, str]:
+    """Hashes of a task file. The rows' extra fields have their own, which the earliest runs lack."""
+    if not path:
+        return {flag: ""}
+    tasks = load_tasks(path)
+    standard = dump_tasks(dataclasses.replace(task, extra={}) for task in tasks)
+    extra = json.dumps([task.extra for task in tasks]).encode()
+    return {flag: documents.content_hash(standard), f"{flag}_extra": documents.content_hash(extra)}
+
+
+def of_plugin(plugin: str) -> dict[str, str]:
+    """A plug-in's class name and the hash of its source.
+
+    The path is left out, so that a bucket cannot make a host import code.
+    """
+    if not plugin:
+        return {"plugin": ""}
+    return {"plugin": class_name(plugin), "plugin_source": plugin_digest(plugin)}
+
+
+def of_objective(name: str, objective: Objective) -> dict[str, str]:
+    """An objective's class name, and its results on a fixed test input."""
+    if not name:
+        return {"objective": ""}
+    return {"objective": class_name(name), "objective_probe": json.dumps(probe(objective).tolist())}
+
+
+def check_objective(fingerprints: dict[str, str], config: RunConfig) -> Objective:
+    """Returns this process's objective, after checking that it is the one that the run began with."""
+    name, began = fingerprints.get("objective", ""), f"the run in {config.run_dir} began with"
+    fix = f"give --objective=FILE.py:{name}" if name else "give no --objective"
+    require(name == class_name(config.objective), f"{began} another objective; {fix}")
+    objective = load_objective(config.objective, config.loss)
+    require(
+        not name or np.allclose(probe(objective), json.loads(fingerprints["objective_probe"]), 1e-4, 1e-6),
+        f"{began} a {name} that computed something else; choose another --run_dir",
+    )
+    return objective
+
+
+def check_plugin(fingerprints: dict[str, str], config: RunConfig) -> None:
+    """Refuses a plug-in whose code has changed, since that would mix two rewards in one run."""
+    if config.plugin and "plugin_source" in fingerprints:
+        require(
+            plugin_digest(config.plugin) == fingerprints["plugin_source"],
+            f"the code of --plugin={config.plugin} is not what the run in {config.run_dir} has used so far. "
+            "Put it back or choose another --run_dir. If you mean it, give the trainer --plugin_changed",
+        )
