@@ -3,6 +3,11 @@
 An easy task says what its function should return, so testing the answer is waste. A hard one does not, so the
 agent must try and test: three tries fit its five turns, out of six operations. The warm start tests too often
 on the first kind and too seldom on the second. Runs are in lockstep, and resumed if they are there.
+
+Each run takes 60 steps, and is scored on 30 held-out tasks of each kind. A hard one is sampled 64 times. The
+warm start tests after 50% of its answers to easy tasks and 70% to hard ones. With 60% on both, the model does
+not tell the kinds apart, and a penalty costs it hard tasks. These shares and the steps were chosen on seed
+10. The saved rows of seeds 0 and 1 are from a 2 GHz Xeon.
 """
 
 import dataclasses
@@ -13,10 +18,11 @@ from matplotlib.figure import Figure
 
 from experiments.ablations.shared import by, cases, dots
 from swe17_jax.agent import Environment
-from swe17_jax.agent.chat import Chat
+from swe17_jax.agent.chat import ToolChat
 from swe17_jax.agent.config import AgentConfig
-from swe17_jax.agent.formats import fenced_manual
+from swe17_jax.agent.tool_calls import fenced_manual
 from swe17_jax.agent.tools import tools_of
+from swe17_jax.commands.eval import EvalConfig, evaluate_model
 from swe17_jax.distributed.config import DeviceConfig
 from swe17_jax.model.hf.export import write_model
 from swe17_jax.model.hf.hub import config_of
@@ -26,7 +32,6 @@ from swe17_jax.presets.scripted import demonstrate
 from swe17_jax.presets.tiny_tasks import arithmetic_tasks
 from swe17_jax.recipe.length_penalty import LengthConfig
 from swe17_jax.run import preset, run
-from swe17_jax.run.evaluation import EvalConfig, evaluate_model
 from swe17_jax.tasks.files import dump_tasks, hold_out
 from swe17_jax.tokenizer.text import Tokenizer
 
@@ -99,7 +104,7 @@ def warm_start(folder, tasks, seed):
         phrases = [fenced_manual(tools_of(Workshop)), "user", "assistant", "Written.", "Passed.", "Failed."]
         texts = phrases + [f"{task.prompt}\n{task.solution['main.py'].removeprefix(HEAD)}" for task in tasks]
         files = small_model.model_files(texts, vocab_size=512, pieces=r"\b[abc2-9]\b|\n+")
-        examples = demonstrate(LIMITS, Chat(Tokenizer(files), Workshop, False), demonstrator, tasks * 8)
+        examples = demonstrate(LIMITS, ToolChat(Tokenizer(files), Workshop), demonstrator, tasks * 8)
         assert len(examples) == len(tasks) * 8, "an episode outgrew its context, and forgot what it had tried"
         write_model(
             folder, files, config_of(files), small_model.teach(files, examples, 400, 16, seed, DeviceConfig())

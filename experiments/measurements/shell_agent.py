@@ -1,6 +1,8 @@
 """SmolLM2-360M repairs functions with a real shell, and the trainer scores every token that it sampled.
 
 python experiments/measurements/shell_agent.py experiments/results/shell_agent.json [FILE_FOR_THE_TRANSCRIPTS]
+
+It plays 12 held-out repairs twice each, with four turns of up to 96 tokens.
 """
 
 import asyncio
@@ -12,7 +14,7 @@ from pathlib import Path
 from flax.traverse_util import flatten_dict
 
 from swe17_jax.agent import Environment
-from swe17_jax.agent.chat import Chat
+from swe17_jax.agent.chat import ToolChat
 from swe17_jax.agent.config import AgentConfig
 from swe17_jax.agent.limits import fit
 from swe17_jax.config import OptimizerConfig
@@ -45,7 +47,7 @@ class Counted(Environment):
 
 def main(out: str, transcripts: str = "") -> None:
     config, files = preset(), hub.read_files(MODEL)
-    model, chat = hub.config_of(files), Chat(Tokenizer(files), Counted, one_turn=False)
+    model, chat = hub.config_of(files), ToolChat(Tokenizer(files), Counted)
     params = hub.fetch_params(MODEL, model)
     tasks = list({task.family: task for task in repair_tasks()[1]}.values())[:TASKS]
     limits = fit(LIMITS, chat, tasks, model.max_positions)
