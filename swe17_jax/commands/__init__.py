@@ -3,6 +3,7 @@
 import importlib
 import logging
 import os
+import shutil
 import signal
 import sys
 from typing import NoReturn
@@ -16,7 +17,7 @@ COMMANDS = {
     "run": "Train with RL: the trainer and rollouts on this machine. Resumes if the run exists.",
     "train": "The trainer alone, for rollout hosts to join. Resumes if the run exists.",
     "rollout": "One rollout host. Waits for the run, and leaves when it is done.",
-    "plan": "Compile training and decoding for a TPU topology, without one, and say whether they fit.",
+    "plan": "Compile training and decoding for GPUs or TPUs, without any, and say whether they fit.",
     "preflight": "Check the bucket, the devices and the sandbox before a role starts.",
     "sft": "Fine-tune on demonstrations, as a warm start.",
     "eval": "Measure pass@k, with a confidence interval.",
@@ -61,6 +62,12 @@ def _is_not_orbax_failing(record: logging.LogRecord) -> bool:
     return not (text and "orbax" in record.pathname + text)
 
 
+def _is_not_about_an_absent_gpu(record: logging.LogRecord) -> bool:
+    """The `cuda-plan` extra brings JAX's CUDA plug-in, which logs a traceback on a machine with no GPU."""
+    is_plugin_failing = record.exc_info and "jax_plugins.xla_cuda" in record.getMessage()
+    return not is_plugin_failing or shutil.which("nvidia-smi") is not None
+
+
 def _report_unraisable(failure: "sys.UnraisableHookArgs") -> None:
     """After a failed save, tensorstore's other writes answer to a loop that Orbax has closed."""
     if str(failure.exc_value) != "Event loop is closed":
@@ -73,6 +80,7 @@ def main() -> NoReturn:
     keep_compiled_programs()
     for logger in (absl.logging.get_absl_logger(), logging.getLogger("asyncio")):
         logger.addFilter(_is_not_orbax_failing)
+    logging.getLogger("jax._src.xla_bridge").addFilter(_is_not_about_an_absent_gpu)
     for stop in (signal.SIGINT, signal.SIGTERM):
         signal.signal(stop, signal.default_int_handler)
     try:

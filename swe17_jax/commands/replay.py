@@ -15,12 +15,10 @@ from swe17_jax.distributed.operations import follow
 from swe17_jax.distributed.processes import joined
 from swe17_jax.distributed.sharding import make_mesh
 from swe17_jax.errors import Error
-from swe17_jax.model.config import ModelConfig
-from swe17_jax.model.hf.hub import config_of
 from swe17_jax.options import flatten, option, override, section
-from swe17_jax.run.devices import check_devices, mesh_for
-from swe17_jax.run.load import read_stored
-from swe17_jax.run.roles import make_method
+from swe17_jax.run.devices import check_devices
+from swe17_jax.run.load import StoredRun, read_stored
+from swe17_jax.run.roles import make_method, trainer_mesh
 from swe17_jax.store.backends import RUN_DIR_HELP, open_store
 from swe17_jax.train.audit import Audit, audit
 from swe17_jax.train.step import Method
@@ -48,18 +46,18 @@ def replay(config: ReplayConfig) -> Audit:
         flags["devices.dtype"] = settings.get("dtype", run.config.devices.dtype)
         flags["objective"] = config.objective
         then = dataclasses.replace(run, config=override(run.config, flags))
-        return make_method(then, _nearest_mesh(config_of(run.files), settings.get("mesh")))
+        return make_method(then, _nearest_mesh(then, settings.get("mesh")))
 
     return audit(store, None if config.from_step == -1 else config.from_step, set_up)
 
 
-def _nearest_mesh(model: ModelConfig, shape: object) -> Mesh:
+def _nearest_mesh(run: StoredRun, shape: object) -> Mesh:
     match shape:
         case [int(data), int(fsdp), int(expert), int(tensor)] if min(data, fsdp, expert, tensor) >= 1:
             count = data * fsdp * expert * tensor
             if count == jax.device_count() or (count < jax.device_count() and world.size() == 1):
                 return make_mesh(jax.devices()[:count], data=data, expert=expert, tensor=tensor)
-    return mesh_for(model, DeviceConfig())
+    return trainer_mesh(run, DeviceConfig())
 
 
 def main(title: str, argv: list[str]) -> None:

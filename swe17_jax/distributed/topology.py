@@ -97,10 +97,12 @@ def compile_only_devices(topology: Topology) -> list[jax.Device]:
     """Returns devices to compile for. Call it before JAX is first used, or JAX takes any real accelerator."""
     jax.config.update("jax_platforms", "cpu")
     try:
-        return _gpus(topology) if topology.chip.platform == "gpu" else _tpus(topology)
+        devices = _gpus(topology) if topology.chip.platform == "gpu" else _tpus(topology)
     except jax.errors.JaxRuntimeError as error:
         first_line = str(error).partition("\n")[0]
         raise InputError(f"there is no topology {topology.name}: {first_line}") from None
+    jax.config.update("jax_enable_compilation_cache", False)  # such devices cannot load a cached program
+    return devices
 
 
 def _gpus(topology: Topology) -> list[jax.Device]:

@@ -19,6 +19,7 @@ from swe17_jax.model.hf.export import write_model
 from swe17_jax.model.transformer import Params, compute_dtype
 from swe17_jax.options import flatten
 from swe17_jax.run.devices import mesh_for
+from swe17_jax.run.footprint import Workload
 from swe17_jax.run.threads import SAVING, supervise
 from swe17_jax.store.folder import FolderStore
 from swe17_jax.train.checkpoints import list_checkpoints
@@ -65,6 +66,8 @@ def train_into(
     )
     store.put("fingerprint", ours)
     steps = config.steps or math.ceil(len(examples) / config.batch_size)
+    dtype = compute_dtype(config.devices.dtype)
+    workload = Workload(max(len(example.tokens) for example in examples), config.optimizer, dtype)
     losses: list[float] = []
 
     def train() -> None:
@@ -77,8 +80,8 @@ def train_into(
                 steps=steps,
                 batch_size=min(config.batch_size, len(examples)),
                 seed=config.seed,
-                dtype=compute_dtype(config.devices.dtype),
-                mesh=mesh_for(model, config.devices),
+                dtype=dtype,
+                mesh=mesh_for(model, config.devices, workload=workload),
                 kept=kept,
             )
         if not stop.is_set():

@@ -35,6 +35,7 @@ from swe17_jax.rollout.lockstep import LockstepHost
 from swe17_jax.rollout.play import groups_in_flight
 from swe17_jax.run.devices import mesh_for
 from swe17_jax.run.fingerprints import check_objective, check_plugin
+from swe17_jax.run.footprint import Workload
 from swe17_jax.run.load import StoredRun, shared_settings
 from swe17_jax.run.plugin import load_objective
 from swe17_jax.run.preset_type import Preset
@@ -88,10 +89,17 @@ def has_finished(store: Store, steps: int) -> bool:
 def make_trainer(store: Store, run: StoredRun, stop: threading.Event) -> Trainer:
     """The training role, on all of this role's devices."""
     model = config_of(run.files)
-    method = make_method(run, mesh_for(model, run.config.devices))
+    method = make_method(run, trainer_mesh(run, run.config.devices))
     experts = model.experts.count if model.experts else 0
     format = GroupFormat(model.vocab_size, run.limits.context, run.id, experts, model.routing_shape)
     return Trainer(store, method, format, _mode(run.config).chooser, stop)
+
+
+def trainer_mesh(run: StoredRun, devices: DeviceConfig) -> Mesh:
+    """A mesh of all of this role's devices, on which the run's step should fit."""
+    config, dtype = run.config, compute_dtype(run.config.devices.dtype)
+    workload = Workload(run.limits.context, config.optimizer, dtype, kept_per_token(config))
+    return mesh_for(config_of(run.files), devices, workload=workload)
 
 
 def kept_per_token(config: RunConfig) -> int:
