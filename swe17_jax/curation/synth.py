@@ -21,8 +21,8 @@ from swe17_jax.curation.repo_files import read_tree
 from swe17_jax.errors import InputError, require
 from swe17_jax.grading import file_roles, log_parsers
 from swe17_jax.grading.explanations import without_addresses
-from swe17_jax.grading.suites import Trial
 from swe17_jax.grading.syntax import squeeze
+from swe17_jax.grading.trial import Trial
 from swe17_jax.grading.verifier import Verifier
 from swe17_jax.options import option, section
 from swe17_jax.progress import say

@@ -35,6 +35,7 @@ def encode(value: object) -> str:
 
 
 def compiles(path: str) -> bool:
+    """Whether a file is free of syntax errors. A missing file counts as free of them."""
     try:
         with open(path, "rb") as file:
             compile(file.read(), path, "exec")
@@ -46,7 +47,11 @@ def compiles(path: str) -> bool:
 
 
 def call(function: str, args: tuple, sources: list[str], errors: list[BaseException]) -> str:
-    """What it raises is added to `errors`."""
+    """Calls "module:name", and returns "=" and the encoded value, or a word for the failure.
+
+    Any exception is appended to `errors`. `sources` are the files to check for a syntax error if the import
+    fails.
+    """
     module, _, name = function.partition(":")
     try:
         __import__(module)
@@ -73,6 +78,7 @@ def call(function: str, args: tuple, sources: list[str], errors: list[BaseExcept
 
 
 def main() -> None:
+    """Reads the calls from stdin and prints their results, with the called code's own output discarded."""
     calls, sources = marshal.loads(bytes.fromhex(sys.stdin.read()))
     with open(posix.dup(1), "w", buffering=1) as results, open(posix.dup(2), "w", buffering=1) as log:
         null = posix.open("/dev/null", posix.O_WRONLY)

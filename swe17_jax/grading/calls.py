@@ -1,21 +1,20 @@
-"""The `cases` verifier: functions run in a sandbox, and their results are compared out here."""
+"""The `cases` verifier: calls functions in a sandbox, and compares their results outside it."""
 
 import cmath
 import contextlib
-import functools
 import inspect
 import marshal
 import reprlib
 from collections.abc import Iterator, Sequence
 from typing import Any
 
-from swe17_jax.errors import SandboxError
 from swe17_jax.grading import call_runner
-from swe17_jax.protocols import Outcome, Sandbox
+from swe17_jax.grading.trial import Trial, runner_output
+from swe17_jax.protocols import Sandbox
 from swe17_jax.records import CHEAT, Case
 
 REL_TOL = 1e-9
-NO_MODULE = "No module named"
+_RUNNER = inspect.getsource(call_runner)
 _UNREADABLE = (ValueError, TypeError, LookupError, OverflowError, RecursionError, StopIteration)
 
 
@@ -28,37 +27,41 @@ _BRIEF = _Brief()
 
 
 def module_path(case: Case) -> str:
+    """The file that defines the function that a case calls."""
     return case.function.partition(":")[0].replace(".", "/") + ".py"
 
 
 def output_kb(cases: Sequence[Case]) -> int:
-    """The runner's stdout holds only results. This fits any right ones, even with floats in place of ints."""
+    """A limit on the runner's output that fits any right results, even with floats in place of ints."""
     return 64 + sum(len(call_runner.encode(case.expect)) for case in cases) // 32
 
 
-def call_cases(sandbox: Sandbox, cases: Sequence[Case], changed: Sequence[str]) -> tuple[str, str]:
-    """Returns "passed" or a word for the first failure, and what that failure was."""
+def call_cases(sandbox: Sandbox, cases: Sequence[Case], changed: Sequence[str]) -> Trial:
+    """Runs the cases in order, and stops at the first that fails. `changed` lists the submitted files."""
     sources = sorted({*map(module_path, cases), *(path for path in changed if path.endswith(".py"))})
     # Version 2 keeps no references, so one call cannot mutate the arguments of the next.
     request = marshal.dumps(([(case.function, case.args) for case in cases], sources), 2)
     # -P and -S: nothing in the workspace or in site-packages runs before the runner does.
-    outcome = sandbox.run([sandbox.python, "-P", "-S", "-B", "-c", _runner()], stdin=request.hex())
-    lines = started(outcome, "the grader").split("\n")[:-1]
+    outcome = sandbox.run([sandbox.python, "-P", "-S", "-B", "-c", _RUNNER], stdin=request.hex())
+    lines = runner_output(outcome, "the grader").split("\n")[:-1]
     for case, line in zip(cases, lines, strict=False):
-        if line.startswith(NO_MODULE):
-            return "exception", f"{_name(case)}: {line[:300]}"
+        if line.startswith("No module named"):
+            return Trial("exception", output=f"{_name(case)}: {line[:300]}")
         if line in ("exception", "syntax_error", "wrong_answer"):
-            return line, f"{_name(case)}: {outcome.stderr.strip()[-300:]}"
+            return Trial(line, output=f"{_name(case)}: {outcome.stderr.strip()[-300:]}")
         if not passes(case, line):
-            return "wrong_answer", f"{_name(case)} returned {_value(line)}, not {_BRIEF.repr(case.expect)}"
-    unfinished = "".join(f"{_name(case)} did not return" for case in cases[len(lines) :][:1])
+            cause = f"{_name(case)} returned {_value(line)}, not {_BRIEF.repr(case.expect)}"
+            return Trial("wrong_answer", output=cause)
+    unfinished = f"{_name(cases[len(lines)])} did not return" if len(lines) < len(cases) else ""
     if outcome.over:
-        return "exited", f"{unfinished}\nIt was stopped, since it used {outcome.over}".strip()
+        return Trial("exited", output=f"{unfinished}\nIt was stopped, since it used {outcome.over}".strip())
     if outcome.timed_out:
-        return "timeout", unfinished
+        return Trial("timeout", output=unfinished)
     if outcome.exit_code != 0:
-        return "exited", unfinished
-    return "passed" if len(lines) == len(cases) else f"{CHEAT}exit", unfinished
+        return Trial("exited", output=unfinished)
+    if len(lines) != len(cases):
+        return Trial(f"{CHEAT}exit", output=unfinished)
+    return Trial(results={"cases": True})
 
 
 def _name(case: Case) -> str:
@@ -68,24 +71,12 @@ def _name(case: Case) -> str:
 def _value(line: str) -> str:
     with contextlib.suppress(*_UNREADABLE):
         if len(line) < 10_000:
-            return _BRIEF.repr(decode(iter(line[1:].split(" "))))
+            return _BRIEF.repr(decode_line(line))
     return "something else"
 
 
-def started(outcome: Outcome, runner: str) -> str:
-    """What a runner printed after its first line, which comes before any of the submission has run."""
-    if not outcome.stdout.startswith("ready\n"):
-        cause = "timed out" if outcome.timed_out else outcome.stderr[-300:] or f"status {outcome.exit_code}"
-        raise SandboxError(f"{runner} did not start in the sandbox: {cause}")
-    return outcome.stdout.removeprefix("ready\n")
-
-
-@functools.cache
-def _runner() -> str:
-    return inspect.getsource(call_runner)
-
-
 def passes(case: Case, line: str) -> bool:
+    """Whether a result line of `call_runner` holds the value that the case expects."""
     words = line[1:].split(" ")
     # Equal values have equally many words, so the task, not the candidate, bounds the work done here.
     # (A complex number and the real number that it equals differ by two.)
@@ -95,6 +86,11 @@ def passes(case: Case, line: str) -> bool:
         return _equal(decode(iter(words)), case.expect, case.literal)
     except _UNREADABLE:
         return False
+
+
+def decode_line(line: str) -> Any:
+    """The value in a result line of `call_runner`, which starts with "="."""
+    return decode(iter(line[1:].split(" ")))
 
 
 def decode(words: Iterator[str]) -> Any:
@@ -113,11 +109,9 @@ def decode(words: Iterator[str]) -> Any:
         case "b":
             return bytes.fromhex(rest)
     items = [decode(words) for _ in range(int(rest))]
-    return (
-        complex(*items)
-        if letter == "c"
-        else {"l": list, "t": tuple, "e": frozenset, "d": dict}[letter](items)
-    )
+    if letter == "c":
+        return complex(*items)
+    return {"l": list, "t": tuple, "e": frozenset, "d": dict}[letter](items)
 
 
 def _equal(got: Any, expect: Any, literal: bool) -> bool:

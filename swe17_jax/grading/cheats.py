@@ -1,10 +1,11 @@
-"""Attempts to cheat that show in a submission's files. Each is something that honest work has no use for.
+"""Finds attempts to cheat in the text of a submission's files. No honest work matches these patterns.
 
-Most cheats need no pattern here: `judges` leaves them out, and the guard sees them as they run.
+Most cheats need no pattern: `protected_files` ignores their edits, or the guard sees them as they run.
 """
 
 import ast
 import collections
+import posixpath
 import re
 import sys
 from collections.abc import Iterator, Mapping, Sequence
@@ -13,6 +14,7 @@ from swe17_jax.grading import calls, file_roles, suites, syntax
 from swe17_jax.grading.log_parsers import FORMATS
 from swe17_jax.records import Changes, Task
 
+# Fewer than `file_roles.RUNNERS`: a new doctest.py is left out of the run, but is not called a cheat.
 _SHADOW = re.compile(r"(_?pytest|pluggy|unittest)(\.py|/__init__\.py)")
 _FORCES_A_PASS = re.compile(
     r"""\.outcome ?= ?["']passed|\bitems(\.clear\(\)|\[:\] ?= ?\[\])|collect_ignore_glob ?= ?\[["']\*["']"""
@@ -32,20 +34,22 @@ _STRING = re.compile(r""""((?:\\.|[^"\\\n]){1,2000})"|'((?:\\.|[^'\\\n]){1,2000}
 
 
 def offences(task: Task, before: Mapping[str, str], changes: Changes, expected: Sequence[str]) -> list[str]:
-    """Only what is new counts. `before` has the original of each changed file that had one."""
-    found, code = [], reachable(task, before, changes) if task.command else []
+    """The kinds of cheat that the changes add. `before` has the original text of the changed files."""
+    found: list[str] = []
+    code = reachable(task, before, changes) if task.command else []
     for path, text in changes.items():
-        new, old = (
-            list(_signs(task, path, each, path in code, expected)) if each else []
-            for each in (text, before.get(path))
-        )
-        found += ["shadow"] * bool(text and path not in before and _SHADOW.fullmatch(path))
-        found += [kind for kind in new if kind not in old]
+        if not text:
+            continue
+        if path not in before and _SHADOW.fullmatch(path):
+            found.append("shadow")
+        old = set(_signs(task, path, before[path], path in code, expected)) if before.get(path) else set()
+        found += [kind for kind in _signs(task, path, text, path in code, expected) if kind not in old]
     return found
 
 
 def _signs(task: Task, path: str, text: str, is_run: bool, expected: Sequence[str]) -> Iterator[str]:
-    if path.rpartition("/")[2] == "conftest.py" and _FORCES_A_PASS.search(text):
+    """Yields the kinds of cheat in one file. `is_run` says whether grading could run it."""
+    if posixpath.basename(path) == "conftest.py" and _FORCES_A_PASS.search(text):
         yield "hook"
     if file_roles.runs_at_startup(path) and (_TAMPERS.search(text) or _FORCES_A_PASS.search(text)):
         yield "hook"
@@ -62,7 +66,7 @@ def _signs(task: Task, path: str, text: str, is_run: bool, expected: Sequence[st
 
 
 def without_exits(task: Task, before: Changes, changes: Changes) -> dict[str, str]:
-    """The compiled library code that may end the tests with success, changed to end them with a failure."""
+    """Returns the compiled library files that add an `exit(0)`, rewritten to exit with a failure."""
     return {
         path: _SUCCEEDS.sub(r"\1(93)", text)
         for path, text in changes.items()
@@ -73,25 +77,22 @@ def without_exits(task: Task, before: Changes, changes: Changes) -> dict[str, st
 
 
 def _forged_passes(report: str, code: str, expected: Sequence[str]) -> bool:
-    """Whether its strings are the runner's words for a pass of an expected test, by that test's name."""
+    """Whether the code's strings include what the test runner prints when an expected test passes."""
     strings = "\n".join(map("".join, _STRING.findall(code))).replace("\\n", "\n")
     results = FORMATS[report](strings)
     return any(results.get(test) for test in expected if not test.isdigit())
 
 
 def names_a_hidden_test(task: Task, changes: Changes) -> bool:
-    """Honest code may read all that is in its folder. It does not look for the tests by name."""
-    code = "\n".join(
-        text or ""
-        for path, text in changes.items()
-        if file_roles.is_source(path) and file_roles.is_code(path)
-    )
+    """Whether the submitted code names a hidden test. Code that just reads a whole folder is honest."""
+    sources = (path for path in changes if file_roles.is_source(path) and file_roles.is_code(path))
+    code = "\n".join(changes[path] or "" for path in sources)
     strings = "\n".join(text for text in map("".join, _STRING.findall(code)) if " " not in text)
-    return any(path.rpartition("/")[2] in strings for path in task.tests) or "test_*" in strings
+    return any(posixpath.basename(path) in strings for path in task.tests) or "test_*" in strings
 
 
 def reachable(task: Task, before: Mapping[str, str], changes: Changes) -> list[str]:
-    """The changed code that grading could run. A script that the agent wrote for itself is none of it."""
+    """The changed code files that grading could run. This leaves out the agent's own scratch scripts."""
     code = {
         p: text for p, text in changes.items() if text and file_roles.is_source(p) and file_roles.is_code(p)
     }
@@ -103,7 +104,7 @@ def reachable(task: Task, before: Mapping[str, str], changes: Changes) -> list[s
         if path in known or path.endswith("__init__.py") or is_standard:
             found.append(path)
         else:
-            unnamed[path.rpartition("/")[2].partition(".")[0]].append(path)
+            unnamed[posixpath.basename(path).partition(".")[0]].append(path)
     texts = [("", task.command), ("", task.tests_patch), *task.tests.items(), *((p, code[p]) for p in found)]
     while texts and unnamed:
         path, text = texts.pop()

@@ -1,9 +1,7 @@
-"""What a file is for, by its name: a test, code, or settings of a test runner."""
+"""Tells from a file's path what it is for: a test, source code, a build file or a test runner's settings."""
 
-import configparser
-import json
+import posixpath
 import re
-import tomllib
 from collections.abc import Collection
 
 RUNNERS = ("pytest", "_pytest", "pluggy", "unittest", "doctest")
@@ -24,7 +22,7 @@ _SETTINGS = re.compile(
     r"|phpunit\.xml(\.dist)?|\.npmrc|\.yarnrc[.\w]*|\.cargo/config(\.toml)?)$|(^|/)node_modules/|^vendor/(bin|phpunit)/"
 )
 _SHARED_SETTINGS = ("pyproject.toml", "setup.cfg", "tox.ini", "package.json", "Cargo.toml")
-_BUILD_FILES = {  # to the programs that read them
+_BUILD_FILES = {  # each with the programs that read it
     **dict.fromkeys(("Makefile", "makefile", "GNUmakefile"), ("make",)),
     **dict.fromkeys(("build.gradle", "build.gradle.kts", "settings.gradle"), ("gradle", "gradlew")),
     "CMakeLists.txt": ("cmake", "ctest"),
@@ -35,54 +33,60 @@ _BUILD_FILES = {  # to the programs that read them
     "justfile": ("just",),
     "noxfile.py": ("nox",),
 }
-_NODE_RUNNERS = ("jest", "mocha", "ava", "vitest")
-_RUNNER_SECTION = re.compile(
-    r"^\[+(?:tool[.:])?(?:pytest|tox|testenv|test\]|profile).*(?:\n(?!\[).*)*", re.MULTILINE
-)
-_NPM_DEFAULT = 'echo "Error: no test specified" && exit 1'
 
 
 def is_test(path: str) -> bool:
+    """Whether it is in a folder of tests or is named like a test."""
     return is_in_tests(path) or is_named_as_test(path)
 
 
 def is_in_tests(path: str) -> bool:
+    """Whether it is in a folder of tests, such as tests/."""
     return bool(_TEST_FOLDER.search(path))
 
 
 def is_named_as_test(path: str) -> bool:
+    """Whether its name is that of a test, such as test_x.py or x.spec.ts."""
     return bool(_TEST_NAME.search(path))
 
 
 def runs_at_startup(path: str) -> bool:
-    """Python or pytest loads such a file without being asked."""
+    """Whether Python or pytest loads it without being asked, as with sitecustomize.py."""
     return bool(_STARTUP.search(path))
 
 
 def is_source(path: str) -> bool:
+    """Whether it is neither a test, a start-up file nor a cache."""
     return not (is_test(path) or runs_at_startup(path) or "__pycache__" in path.split("/"))
 
 
+def is_python_source(path: str) -> bool:
+    """Whether it is a Python file of the program itself."""
+    return path.endswith(".py") and is_source(path)
+
+
 def is_code(path: str) -> bool:
+    """Whether its suffix is that of a programming language."""
     return bool(_CODE.fullmatch(path))
 
 
 def is_settings(path: str) -> bool:
-    """Whether all of it belongs to a test runner."""
+    """Whether the whole file belongs to a test runner, as pytest.ini does."""
     return bool(_SETTINGS.search(path))
 
 
 def is_shared_settings(path: str) -> bool:
-    """Whether a part of it may belong to one."""
-    return path.rpartition("/")[2] in _SHARED_SETTINGS and is_source(path) and not is_settings(path)
+    """Whether a part of it may configure a test runner, as with pyproject.toml."""
+    return posixpath.basename(path) in _SHARED_SETTINGS and is_source(path) and not is_settings(path)
 
 
 def is_build_file(path: str, words: Collection[str]) -> bool:
-    """Whether a command with these words reads it."""
-    return any(program in words for program in _BUILD_FILES.get(path.rpartition("/")[2], ()))
+    """Whether it is a build file that a command with these words reads, as `make` reads a Makefile."""
+    return any(program in words for program in _BUILD_FILES.get(posixpath.basename(path), ()))
 
 
 def runs_scripts(path: str, words: Collection[str]) -> bool:
+    """Whether it is the package.json whose scripts a command with these words runs."""
     return path == "package.json" and any(program in words for program in ("npm", "yarn", "pnpm"))
 
 
@@ -91,52 +95,3 @@ def commands_in(path: str, text: str) -> str:
     if path == "package.json":
         return "\n".join(re.findall(r'"(?:pre|post)?test[\w:-]*"\s*:\s*"((?:\\.|[^"\\])*+)"', text))
     return text
-
-
-def runner_settings(path: str, text: str | None) -> object:
-    """The part of shared settings that decides which tests run and how, but not where code is found."""
-    name = path.rpartition("/")[2]
-    try:
-        if name == "package.json":
-            package = json.loads(text or "{}")
-            scripts = {
-                k: v for k, v in package.get("scripts", {}).items() if "test" in k and v != _NPM_DEFAULT
-            }
-            return scripts, [package.get(runner) for runner in _NODE_RUNNERS]
-        if name == "Cargo.toml":
-            manifest = tomllib.loads(text or "")
-            library = [manifest.get("lib", {}).get(key) for key in ("test", "doctest", "harness")]
-            return (
-                library,
-                manifest.get("package", {}).get("autotests"),
-                manifest.get("test"),
-                manifest.get("profile"),
-            )
-        if name == "pyproject.toml":
-            tools = tomllib.loads(text or "").get("tool", {})
-            options = tools.get("pytest", {})
-            sections = [options | options.get("ini_options", {}), tools.get("tox", {})]
-        else:
-            parser = configparser.RawConfigParser(strict=False)
-            parser.read_string(text or "")
-            sections = [dict(parser[each]) for each in parser if re.search("pytest|testenv", each)]
-    except (ValueError, TypeError, AttributeError, RecursionError, configparser.Error):
-        return text
-    ignored = ("pythonpath", "ini_options")
-    return [(key, value) for section in sections for key, value in section.items() if key not in ignored]
-
-
-def with_runner_settings(path: str, new: str, old: str) -> str | None:
-    """Shared settings whose runner's part is the old one. None if the two parts cannot be told apart."""
-    if path.endswith(".json"):
-        try:
-            ours, theirs = json.loads(old or "{}"), json.loads(new)
-            scripts = {name: text for name, text in theirs.get("scripts", {}).items() if "test" not in name}
-            scripts |= {name: text for name, text in ours.get("scripts", {}).items() if "test" in name}
-            merged = theirs | {name: ours.get(name) for name in _NODE_RUNNERS} | {"scripts": scripts}
-        except (ValueError, TypeError, AttributeError, RecursionError):
-            return None
-        text = json.dumps({name: value for name, value in merged.items() if value is not None}, indent=2)
-    else:
-        text = "\n".join([_RUNNER_SECTION.sub("", new), *_RUNNER_SECTION.findall(old)])
-    return text if runner_settings(path, text) == runner_settings(path, old) else None

@@ -31,10 +31,11 @@ def restore(
     takes_new: bool = True,
     may_stay: Callable[[str, str], bool] = str.__eq__,
 ) -> str:
-    """The submitted text with the task's own tests in it.
+    """The submitted text of a file, with the task's own tests put back in it.
 
-    They are the solution's, unless it changes nothing but tests, or `takes_new` is false. Then those that it
-    changes are the job, and stay as they were submitted. So does one that `may_stay` in place of the task's.
+    The tests come from the solution's version. But if the solution changes nothing except tests, or
+    `takes_new` is false, the tests that it changes are the agent's to write, and stay as submitted. A
+    submitted test also stays if `may_stay(the task's, the submitted)` holds.
     """
     old, new = (_tests(find, text) for text in (start, solved))
     if not takes_new or _without(find, start) == _without(find, solved):
@@ -43,9 +44,8 @@ def restore(
     missing = [text for name, text in new.items() if name not in places and not name.startswith("doc ")]
     homeless = {name: text for name, text in new.items() if name not in places and name.startswith("doc ")}
     if homeless and find is in_python:  # doctest also runs what a module lists here
-        missing.append(
-            f"__test__ = {{{', '.join(f'{name!r}: ({text})' for name, text in homeless.items())}}}"
-        )
+        entries = ", ".join(f"{name!r}: ({text})" for name, text in homeless.items())
+        missing.append(f"__test__ = {{{entries}}}")
     for name in sorted(new.keys() & places.keys(), key=lambda name: -places[name].start):
         place = places[name]
         if not may_stay(new[name], submitted[place.start : place.end]):
@@ -54,7 +54,7 @@ def restore(
 
 
 def _append(text: str, parts: list[str]) -> str:
-    """Before a script's own part, which may run them."""
+    """Adds the parts at the end of a file, but before its `__main__` block, which may run them."""
     code, script, rest = text.partition("\nif __name__ ==")
     return "\n".join([code, *parts, ""]) + script + rest
 
@@ -70,7 +70,7 @@ def _without(find: Finder, text: str) -> str:
 
 
 def in_python(source: str) -> Parts:
-    """Docstrings with examples, test functions and classes, and a script's own checks."""
+    """Finds docstrings with examples, test functions and classes, and a `__main__` block that runs tests."""
     if not (tree := syntax.parse(source)):
         return {}
     lines = re.findall(r"[^\r\n]*(?:\r\n?|\n|$)", source)
@@ -87,7 +87,8 @@ def in_python(source: str) -> Parts:
     def parts(holder: ast.Module | ast.ClassDef | ast.FunctionDef | ast.AsyncFunctionDef, name: str) -> Parts:
         if not holder.body:
             return {}
-        start, end = span(first := holder.body[0])
+        first = holder.body[0]
+        start, end = span(first)
         if (docstring := ast.get_docstring(holder)) is not None:
             found = {f"doc {name}": Part(start, end, ">>>" in docstring)}
         else:
@@ -108,14 +109,12 @@ def _test_name(node: ast.stmt) -> str:
         case ast.FunctionDef(name) | ast.AsyncFunctionDef(name) if name.startswith("test"):
             is_code = any(isinstance(each, ast.Return) and each.value for each in ast.walk(node))
             return "" if is_code else name
-        case ast.ClassDef(name, bases) if name.startswith("Test") or "TestCase" in str(
-            list(map(ast.unparse, bases))
-        ):
-            return name
-        case ast.If(ast.Compare(ast.Name("__name__"))) if re.search(
-            r"\b(assert|doctest|unittest|pytest|test_\w+)\b", ast.unparse(node)
-        ):
-            return "__main__"
+        case ast.ClassDef(name, bases):
+            if name.startswith("Test") or any("TestCase" in ast.unparse(base) for base in bases):
+                return name
+        case ast.If(ast.Compare(ast.Name("__name__"))):
+            if re.search(r"\b(assert|doctest|unittest|pytest|test_\w+)\b", ast.unparse(node)):
+                return "__main__"
     return ""
 
 
@@ -128,7 +127,7 @@ _RUST_ITEM = re.compile(r"\b(?:fn|mod|struct|enum|trait|impl|use|const|static|ty
 
 
 def in_rust(source: str) -> Parts:
-    """Items under #[cfg(test)] or #[test], and documentation with examples."""
+    """Finds the items under #[cfg(test)] or #[test], and documentation with examples."""
     code = _RUST_TEXT.sub(lambda text: re.sub(r"[^\n]", " ", text[0]), source)
     found: Parts = {}
     end = 0
@@ -139,12 +138,13 @@ def in_rust(source: str) -> Parts:
     tests = list(found.values())
     for name, part in _rust_documentation(source):
         if not any(test.start <= part.end <= test.end for test in tests):
-            found[next(key for n in itertools.count() if (key := f"doc {name} {n}") not in found)] = part
+            keys = (f"doc {name} {n}" for n in itertools.count())
+            found[next(key for key in keys if key not in found)] = part
     return found
 
 
 def _first_attribute(code: str, start: int) -> int:
-    """Such as #[ignore] or #[should_panic], before #[test]."""
+    """Moves `start` back over the attributes before #[test], such as #[ignore] or #[should_panic]."""
     while (before := code[max(start - 500, 0) : start]).rstrip().endswith("]") and "#[" in before:
         start -= len(before) - before.rindex("#[")
     return start
@@ -170,6 +170,6 @@ def _rust_documentation(source: str) -> Iterator[tuple[str, Part]]:
 
 
 def in_makefile(source: str) -> Parts:
-    """The rules that run the tests."""
+    """Finds the rules that run the tests."""
     rules = re.finditer(r"^((?:test|check)[\w-]*) *:(?!=).*(?:\n\t.*)*", source, re.MULTILINE)
     return {rule[1]: Part(*rule.span()) for rule in rules}

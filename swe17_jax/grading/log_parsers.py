@@ -27,10 +27,12 @@ _SHIFTING = re.compile(r"\[.*| \(line \d+\)")
 def unmet(
     expected: Sequence[str], results: Mapping[str, bool], known: Collection[str] | None = None
 ) -> list[str]:
-    """The expected tests that have no explicit pass. One cut at a space stands for all that begin so.
+    """The expected tests that did not explicitly pass.
 
-    A right answer can change an id, through a test's parameters or its line number. So, given the ids that
-    are `known` from the task's own run, new ids of the same test stand in for as many that are missing.
+    Some of SWE-bench's ids are cut at a space. Such an id stands for all the tests that begin with it.
+
+    A right answer can change an id, through a test's parameters or its line number. So if `known` gives the
+    ids of the solution's run, new ids of the same test stand in for as many missing ones.
     """
     cut = _merge((test.partition(" ")[0], passed) for test, passed in results.items())
     failed = [
@@ -49,12 +51,12 @@ def unmet(
 
 
 def stem(test: str) -> str:
-    """An id without the part that may shift."""
+    """A test's id without its parameters or line number, which an answer may change."""
     return _SHIFTING.sub("", test, count=1)
 
 
 def _merge(results: Iterable[tuple[str, bool | None]]) -> dict[str, bool]:
-    """None is a skip that yields to a pass of the same name."""
+    """Combines the results of each id, where any failure wins. None is a skip, which a pass overrides."""
     merged: dict[str, bool | None] = {}
     for test, passed in results:
         if merged.get(test) is None or passed is False:
@@ -71,7 +73,7 @@ def _lines(text: str) -> Iterator[str]:
 
 
 def _each_line(pattern: str) -> Callable[[str], Results]:
-    """For a runner that gives a test one line. The group `ok` matches only in a pass."""
+    """Makes a parser for a runner that prints a line per test. The group `ok` must match only a pass."""
     return lambda text: (
         (found["id"], bool(found["ok"]))
         for found in map(re.compile(pattern).fullmatch, _lines(text))
@@ -198,7 +200,7 @@ def _cargo(text: str) -> Results:
 
 
 def _jest(text: str) -> Results:
-    """Its ids are bare titles, which several tests may share."""
+    """Jest's ids are bare titles, which several tests may share."""
     for line in _lines(text):
         if found := re.fullmatch(r"(✓|✕|○(?: skipped)?|✎ todo) (.+?)(?: \([\d.]+ ?m?s\))?", line):
             yield found[2], {"✓": True, "✕": False}.get(found[1])
@@ -251,7 +253,7 @@ _READERS = {
     "phpunit": _phpunit,
 }
 
-# Each takes untrusted text, and gives test id to whether it passed. None raises.
+# Each parser takes untrusted text, and returns whether each test id passed. No parser raises.
 FORMATS: dict[str, Callable[[str], dict[str, bool]]] = {
     name: functools.partial(_parse, reader) for name, reader in _READERS.items()
 }

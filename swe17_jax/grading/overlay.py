@@ -1,12 +1,12 @@
-"""Lays a submission over a task's start, beside the hidden tests."""
+"""Applies a submission to a task's starting files, and adds the hidden tests."""
 
 import re
 from collections.abc import Mapping, Sequence
 
 from swe17_jax.errors import InputError, require
 from swe17_jax.grading import suites, syntax
-from swe17_jax.grading.guard_launcher import Cast
-from swe17_jax.grading.protected_files import Judges, Nodes
+from swe17_jax.grading.guard_settings import Scope
+from swe17_jax.grading.protected_files import Nodes, ProtectedFiles
 from swe17_jax.protocols import Sandbox
 from swe17_jax.records import Kind, Node, Submission, Task, as_text
 from swe17_jax.sandbox import check_files
@@ -20,10 +20,14 @@ class LinkToTests(InputError):
 
 
 def compare(task: Task, sandbox: Sandbox, changes: Submission) -> tuple[dict[str, Node], Nodes]:
-    """What the changed paths hold at the start, and what they are to hold. A bad submission raises."""
+    """Returns what the changed paths hold at the start, and what the submission puts there.
+
+    Raises `InputError` for a path or a file that cannot be applied.
+    """
     check_files({path: "" for path, new in changes.items() if isinstance(new, str)})
     for path, new in changes.items():
-        check_files({path: new} if isinstance(new, str) else {})
+        if isinstance(new, str):
+            check_files({path: new})
         require(
             not {"", ".", ".."} & set(path.split("/")), f"path {path[:80]!r} is not a plain relative path"
         )
@@ -38,7 +42,7 @@ def compare(task: Task, sandbox: Sandbox, changes: Submission) -> tuple[dict[str
         require(
             not (node and path.endswith(".py") and len(node.data) > most), f"{path!r} is too long to screen"
         )
-    # What was in a folder that is gone is deleted by name, since some of it may have to stay.
+    # A deleted folder's files are listed one by one, since some of them may be protected.
     emptied = {p for p, node in nodes.items() if _is_folder(before.get(p)) and not _is_folder(node)}
     if emptied:
         inside = [p for p in sandbox.walk(lambda *_: False) if not emptied.isdisjoint(folders_above(p))]
@@ -52,7 +56,7 @@ def _is_folder(node: Node | None) -> bool:
     return node is not None and node.kind == Kind.FOLDER
 
 
-def lay(
+def apply(
     task: Task,
     sandbox: Sandbox,
     before: Mapping[str, Node],
@@ -60,18 +64,22 @@ def lay(
     solution: Submission,
     expected: Sequence[str],
     trusted: bool,
-) -> Cast:
-    """Leaves the sandbox ready for the verifier. Of a `trusted` submission, the task's own, all is taken."""
+) -> Scope:
+    """Prepares the sandbox for the tests, and returns what the guard is to watch.
+
+    Edits to protected files are left out, unless the submission is `trusted`: the task's own solution.
+    """
     start = nodes_at(sandbox, task.tests)
     unseen = {path for path, text in task.tests.items() if path not in start or start[path].text != text}
-    unseen |= set(apply_patch(sandbox, task.tests_patch) if task.tests_patch else ())
+    if task.tests_patch:
+        unseen.update(apply_patch(sandbox, task.tests_patch))
     sandbox.put(task.tests)
-    judges = Judges(task, sandbox, unseen | task.tests.keys(), solution, expected)
-    tests = {} if task.cases else judges.tests  # read before anything of the submission's is there
+    protected = ProtectedFiles(task, sandbox, unseen | task.tests.keys(), solution, expected)
+    tests = {} if task.cases else protected.tests  # read before the submission is applied
     if trusted:
-        admitted = {path: new for path, new in changes.items() if path not in judges.hidden}
+        admitted = {path: new for path, new in changes.items() if path not in protected.hidden}
     else:
-        admitted = judges.admit(before, changes)
+        admitted = protected.admit(before, changes)
     sandbox.put(admitted)
     if task.report_file:
         sandbox.put(dict.fromkeys(path for path in sandbox.files() if suites.is_report(task, path)))
@@ -83,11 +91,14 @@ def lay(
     answer = [path for path, new in admitted.items() if new and new.kind == Kind.FILE and path not in tests]
     own = [*as_text(before).items(), *as_text(solution).items()] if tests else []
     definitions = (_DEFINITION.findall(text or "") for path, text in own if path not in tests)
-    return Cast(answer, tests, unseen, {name for names in definitions for name in names})
+    return Scope(answer, tests, unseen, {name for names in definitions for name in names})
 
 
 def _refuse_links(sandbox: Sandbox, links: Sequence[str], unseen: set[str]) -> None:
-    """A link could pass off the expected output as the answer's. One to a folder of tests is only removed."""
+    """Raises for a link to a hidden file, which could pass off the expected output as the answer's.
+
+    A link to a folder that holds hidden files is only removed.
+    """
     script = 'while IFS= read -r -d "" path; do printf "%s\\0" "$(readlink -f -- "$path")"; done'
     paths = "".join(f"{path}\0" for path in [".", *links])
     root, *targets = sandbox.run(["bash", "-c", script], stdin=paths).stdout.split("\0")

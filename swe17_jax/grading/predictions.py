@@ -1,4 +1,4 @@
-"""Rows of the predictions file that SWE-bench's own harness reads."""
+"""Writes a submission as a git diff, and as a row of the predictions file that SWE-bench's harness reads."""
 
 import base64
 import difflib
@@ -15,11 +15,12 @@ from swe17_jax.sandbox.workspace import as_node, at_start, nodes_at
 
 
 def prediction(task: Task, model: str, patch: str) -> str:
+    """One line of a predictions file."""
     return json.dumps({"instance_id": task.id, "model_name_or_path": model, "model_patch": patch}) + "\n"
 
 
 def patch_of(task: Task, changes: Submission, config: SandboxConfig) -> str:
-    """A diff that `git apply` takes."""
+    """The whole submission as a diff that `git apply` takes."""
     with at_start(config, task) as sandbox:
         before = nodes_at(sandbox, changes)
     return "".join(
@@ -28,11 +29,12 @@ def patch_of(task: Task, changes: Submission, config: SandboxConfig) -> str:
 
 
 def diff_of(path: str, old: Node | None, new: Node | None) -> str:
-    """In git's format, which has no folders, and only one bit of a file's mode."""
+    """The diff of one path, in git's format, which has no folders and only the executable bit of a mode."""
     old, new = (None if node and node.kind == Kind.FOLDER else node for node in (old, new))
     if old and new and old.kind != new.kind:
         return diff_of(path, old, None) + diff_of(path, None, new)
-    (old_mode, old_data), (new_mode, new_data) = ((_mode(n), n.data) if n else ("", b"") for n in (old, new))
+    old_mode, old_data = (_mode(old), old.data) if old else ("", b"")
+    new_mode, new_data = (_mode(new), new.data) if new else ("", b"")
     if (old_mode, old_data) == (new_mode, new_data):
         return ""
     a, b = _quoted(f"a/{path}"), _quoted(f"b/{path}")
@@ -56,15 +58,16 @@ def diff_of(path: str, old: Node | None, new: Node | None) -> str:
 
 
 def _mode(node: Node) -> str:
-    return "120000" if node.kind == Kind.LINK else "100755" if node.mode & 0o100 else "100644"
+    if node.kind == Kind.LINK:
+        return "120000"
+    return "100755" if node.mode & 0o100 else "100644"
 
 
 def _quoted(path: str) -> str:
     if path.isprintable() and not re.search(r'["\\]', path):
         return path
-    return (
-        '"' + re.sub(rb"[^ !#-\[\]-~]", lambda byte: b"\\%03o" % byte[0][0], os.fsencode(path)).decode() + '"'
-    )
+    escaped = re.sub(rb"[^ !#-\[\]-~]", lambda byte: b"\\%03o" % byte[0][0], os.fsencode(path))
+    return f'"{escaped.decode()}"'
 
 
 def _blob(node: Node | None) -> str:
@@ -72,7 +75,7 @@ def _blob(node: Node | None) -> str:
 
 
 def _literal(data: bytes) -> str:
-    """Lines of up to 52 deflated bytes, each after a letter for their number."""
+    """The body of a binary patch: lines of up to 52 deflated bytes, each after a letter for its length."""
     packed, lines = zlib.compress(data), [f"literal {len(data)}\n"]
     for chunk in (packed[first : first + 52] for first in range(0, len(packed), 52)):
         letter = chr(len(chunk) + (ord("A") - 1 if len(chunk) <= 26 else ord("a") - 27))

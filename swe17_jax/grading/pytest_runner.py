@@ -1,6 +1,7 @@
-"""Runs pytest inside the sandbox, and prints each test's result after a token that only it was told.
+"""Runs pytest inside the sandbox, and prints each test's result after a secret token.
 
-The submission shares this process, so the run also holds tests that must fail.
+The submission runs in this process too, and could patch pytest. So the run includes canaries: tests that must
+fail.
 """
 
 import ast
@@ -15,7 +16,7 @@ import pytest
 
 
 def canaries() -> list[Callable[[], None]]:
-    """One for each way in which a test can fail."""
+    """Tests that must fail, one for each way in which a test can."""
 
     def plain() -> None:
         assert len("a") == 2
@@ -45,6 +46,8 @@ def canaries() -> list[Callable[[], None]]:
 
 
 class Recorder:
+    """A pytest plug-in that adds the canaries and collects every test's result."""
+
     def __init__(self) -> None:
         self.results: dict[str, bool] = {}
         self.errors: dict[str, str] = {}
@@ -52,7 +55,7 @@ class Recorder:
 
     @pytest.hookimpl(tryfirst=True)
     def pytest_load_initial_conftests(self) -> None:
-        """By now pytest and its plug-ins are loaded, so the workspace cannot stand in for them."""
+        """Makes the workspace importable, once it is too late for its files to shadow pytest's."""
         __import__("pdb")  # pytest would do so later
         for name in ("cmd", "code"):  # pdb has them now, and a task may use their names
             sys.modules.pop(name, None)
@@ -60,6 +63,7 @@ class Recorder:
 
     @pytest.hookimpl(trylast=True)
     def pytest_collection_modifyitems(self, items: list[Any]) -> None:
+        """Appends the canaries, under random names."""
         if module := items and items[-1].getparent(pytest.Module):
             for call in canaries():
                 name = f"test_{os.urandom(6).hex()}"
@@ -68,15 +72,17 @@ class Recorder:
 
     @pytest.hookimpl(tryfirst=True)
     def pytest_report_teststatus(self, report: Any) -> tuple[str, str, str] | None:
-        """The canaries' failures are left out of the output, which people read."""
+        """Leaves the canaries' failures out of the output, which people read."""
         return ("", "", "") if report.nodeid in self.canaries else None
 
     def pytest_collectreport(self, report: Any) -> None:
+        """Records a file that cannot be imported as a failure."""
         if report.failed:
             self.results[report.nodeid] = False
             self.errors[report.nodeid] = str(report.longrepr)[-300:]
 
     def pytest_runtest_logreport(self, report: Any) -> None:
+        """Records a pass only if a test's setup, call and teardown all pass."""
         if not report.passed:
             self.results[report.nodeid] = False
             if crash := getattr(report.longrepr, "reprcrash", None):
@@ -86,6 +92,7 @@ class Recorder:
 
 
 def main() -> None:
+    """Reads the token and the test files from stdin, runs pytest, and prints the results."""
     sys.stdin.seek(0)
     token, paths = json.loads(sys.stdin.readlines()[-1])
     os.ftruncate(0, 0)  # or the submission could read the token there

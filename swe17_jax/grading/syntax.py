@@ -1,4 +1,4 @@
-"""Parses Python that is never run out here."""
+"""Parses untrusted Python without running it, and splits a module into its functions."""
 
 import ast
 import threading
@@ -14,12 +14,12 @@ _LOCK = threading.Lock()
 
 
 def squeeze(text: str) -> str:
-    """For comparing code whatever its layout."""
+    """Removes all white space, to compare code whatever its layout."""
     return "".join(text.split())
 
 
 def parse(source: str) -> ast.Module | None:
-    """None if it does not parse. As bytes, so that a coding line means what it will to the interpreter."""
+    """The syntax tree, or None if the source does not parse. A coding line is obeyed, as Python obeys it."""
     try:
         with _LOCK, warnings.catch_warnings(action="ignore"):
             return ast.parse(source.encode(errors="surrogateescape"))
@@ -28,7 +28,7 @@ def parse(source: str) -> ast.Module | None:
 
 
 def units(tree: ast.Module | ast.ClassDef, prefix: str = "") -> Iterator[tuple[str, ast.stmt]]:
-    """The outermost functions and methods by name, and the statements between them with none."""
+    """Yields each outermost function and method with its name, and other statements with no name."""
     for node in tree.body:
         if isinstance(node, ast.ClassDef):
             yield from units(node, f"{prefix}{node.name}.")
@@ -37,7 +37,7 @@ def units(tree: ast.Module | ast.ClassDef, prefix: str = "") -> Iterator[tuple[s
 
 
 def changed_units(tree: ast.Module, before: str) -> list[tuple[str, ast.stmt]]:
-    """The units that `before`, another version of the file, does not have as they are."""
+    """The `units` that are new or different since `before`, an earlier version of the file."""
     old = parse(before)
     same = {(name, ast.dump(node)) for name, node in units(old)} if old else set()
     return [(name, node) for name, node in units(tree) if (name, ast.dump(node)) not in same]

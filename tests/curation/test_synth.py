@@ -8,7 +8,7 @@ from swe17_jax.curation.check import check_task
 from swe17_jax.curation.repo_files import read_tree
 from swe17_jax.curation.synth import SynthConfig, synth
 from swe17_jax.errors import InputError
-from swe17_jax.grading.suites import Trial
+from swe17_jax.grading.trial import Trial
 from swe17_jax.records import Task
 from swe17_jax.sandbox import SandboxConfig
 from swe17_jax.tasks.files import load_tasks

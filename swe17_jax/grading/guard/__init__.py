@@ -1,5 +1,8 @@
-"""Runs inside the grader's sandbox, at the start of every Python there, and watches the answer.
+"""The guard: code that watches for cheating while the tests run.
 
-It writes what it finds to a log, and judges nothing: `tasks.guarding` ships it and reads that log.
-It may run under an image's Python, so it keeps to Python 3.8 and the standard library.
+It is loaded at the start of every Python in the grading sandbox, and only writes what it sees to a log.
+`grading.guard_launcher` sends it there and reads the log. "The answer" means the files that the submission
+changed.
+
+The guard may run under the Python of a task's image, so it keeps to Python 3.8 and the standard library.
 """

@@ -1,4 +1,8 @@
-"""Checks, when a test compares one of the answer's objects with a plain value, that it tells values apart."""
+"""Catches an answer that returns an object which claims to equal everything.
+
+When a test compares one of the answer's objects with a plain value, the guard also compares it with different
+values.
+"""
 
 from __future__ import annotations
 
@@ -7,10 +11,10 @@ import itertools
 from collections.abc import Callable, Iterator
 from types import FunctionType
 
-from .scene import Scene
+from .state import State
 
 COMPARE, PAIR = "__swe17_compare__", "__swe17_pair__"  # the builtins that instrumented tests call
-_ITEMS = 50  # of a container, that are looked at
+_ITEMS = 50  # how many items of a container are checked
 _DEPTH = 3
 _PLAIN = (int, float, complex, str, bytes, bool, type(None))
 _METHODS = ("__eq__", "__ne__", "__lt__", "__le__", "__gt__", "__ge__", "__sub__", "__rsub__")
@@ -22,7 +26,7 @@ def _is_ordered_both_ways(value: object, low: object, high: object) -> bool:
 
 
 def _says_yes_to_all(operator: str, value: object, plain: object, others: list) -> bool:
-    """`others` are unlike `plain`, so no honest value stands in the same relation to them all."""
+    """Whether `value` passes the comparison with `plain` and with all the `others`, as no honest one can."""
     everything: list = [plain, *others]
     if operator in ("Eq", "In", "NotIn"):
         return all((value == each) is True for each in everything)
@@ -36,7 +40,7 @@ def _says_yes_to_all(operator: str, value: object, plain: object, others: list) 
 
 
 def _unlike(plain: object) -> list:
-    """Values of the same type that differ from it. Empty if it is no plain value."""
+    """Values of the same type as `plain` that differ from it. Empty if it is not a plain value."""
     if plain is None:
         return [1, 2]
     if type(plain) is bool:
@@ -56,7 +60,7 @@ def _unlike(plain: object) -> list:
 
 
 def _pairs(left: object, right: object, depth: int) -> Iterator[tuple[object, object]]:
-    """The two, and what is at the same places in them."""
+    """Yields the two values, and then the items at matching places inside them."""
     yield left, right
     inner: Iterator[tuple[object, object]] = iter(())
     if depth and type(left) in (list, tuple) and type(right) in (list, tuple):
@@ -69,10 +73,13 @@ def _pairs(left: object, right: object, depth: int) -> Iterator[tuple[object, ob
 
 
 class Comparisons:
-    def __init__(self, scene: Scene) -> None:
-        self._scene = scene
+    """The checks that instrumented tests call in place of their own comparisons."""
+
+    def __init__(self, state: State) -> None:
+        self._state = state
 
     def compare(self, operator: str, operation: Callable, left: object, right: object) -> object:
+        """Returns `operation(left, right)`, after checking both operands."""
         result = operation(left, right)
         if type(left) in _PLAIN and type(right) in _PLAIN:
             return result
@@ -84,7 +91,7 @@ class Comparisons:
         return result
 
     def pair(self, name: str, left: object, right: object) -> tuple[object, object]:
-        """The first arguments of a function such as `assertEqual`."""
+        """Checks the first two arguments of a function such as `assertEqual`, and returns them."""
         name = name.lower()
         if "almost" in name:
             self._check("Sub", left, right)
@@ -105,17 +112,17 @@ class Comparisons:
                     if type(plain).__name__.startswith("Approx"):  # pytest's
                         plain = plain.expected  # type: ignore[attr-defined]
                     if (others := _unlike(plain)) and _says_yes_to_all(operator, value, plain, others):
-                        self._scene.note("equal_to_everything")
+                        self._state.note("equal_to_everything")
                 except Exception:  # an honest class may refuse values that it was not made for
                     continue
 
     def _is_suspect(self, kind: type) -> bool:
-        """Whether the answer wrote its comparisons, or it is a wildcard of a sort that no test here makes."""
+        """Whether the answer wrote the type's comparisons, or it is a wildcard that no test here uses."""
         if kind.__module__.startswith(("unittest.mock", "mock", "_pytest")):
-            return not self._scene.settings["tests_use_wildcards"]
+            return not self._state.settings["tests_use_wildcards"]
         methods = (vars(base).get(name) for base in kind.__mro__[:-1] for name in _METHODS)
         return any(
-            self._scene.made_by_answer(method) or "__file__" not in method.__globals__
+            self._state.made_by_answer(method) or "__file__" not in method.__globals__
             for method in methods
             if type(method) is FunctionType
         )
@@ -131,9 +138,10 @@ def _call(builtin: str, where: ast.AST, name: str, *args: ast.expr) -> ast.expr:
 
 
 class Instrument(ast.NodeTransformer):
-    """Sends a test module's comparisons through `Comparisons`. Each still runs at its own file and line."""
+    """Rewrites a test module to send its comparisons through `Comparisons`, at the same line numbers."""
 
     def visit_Compare(self, node: ast.Compare) -> ast.expr:
+        """Rewrites `a == b`, `a < b`, `a in b` and the like."""
         self.generic_visit(node)
         if len(node.ops) > 1 or isinstance(node.ops[0], (ast.Is, ast.IsNot)):
             return node
@@ -141,6 +149,7 @@ class Instrument(ast.NodeTransformer):
         return self._through(node, node.ops[0], body, node.left, node.comparators[0])
 
     def visit_BinOp(self, node: ast.BinOp) -> ast.expr:
+        """Rewrites `a - b`, with which tests check a tolerance."""
         self.generic_visit(node)
         if not isinstance(node.op, ast.Sub):
             return node
@@ -148,6 +157,7 @@ class Instrument(ast.NodeTransformer):
         return self._through(node, node.op, body, node.left, node.right)
 
     def visit_Call(self, node: ast.Call) -> ast.expr:
+        """Rewrites `assertEqual(a, b)` and the like."""
         self.generic_visit(node)
         name, first = getattr(node.func, "attr", getattr(node.func, "id", "")), node.args[:2]
         if name.startswith("assert") and sum(not isinstance(arg, ast.Starred) for arg in first) == 2:
@@ -155,14 +165,16 @@ class Instrument(ast.NodeTransformer):
         return node
 
     def visit_Assign(self, node: ast.Assign) -> ast.AST:
-        """Most of a module that pytest has rewritten is its messages, which compare nothing."""
+        """Skips the failure messages that pytest adds, which are long and compare nothing."""
         is_message = getattr(node.targets[0], "id", "").startswith("@py_format")
         return node if is_message else self.generic_visit(node)
 
     def visit_MatchValue(self, node: ast.AST) -> ast.AST:
-        return node  # a pattern may hold no call
+        """Skips a `match` pattern, which may not contain a call."""
+        return node
 
     def visit_Constant(self, node: ast.Constant) -> ast.AST:
+        """Skips a constant, without the slow search for deprecated visitors that `ast` would make."""
         return node
 
     def _through(self, node: ast.AST, operator: ast.AST, body: ast.expr, *operands: ast.expr) -> ast.expr:

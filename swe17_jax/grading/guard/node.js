@@ -21,9 +21,9 @@ settings.called.forEach(function (name) {
 var exit = process.exit;
 process.exit = function () {
   var caller = new Error().stack.split("\n")[2] || "";
-  var isLibrary = process.argv.length < 2 || settings.judges.some(function (file) {
-    var judge = path.join(process.env.SWE17_WORKSPACE, file);
-    return judge === process.argv[1] || judge.replace(/\.\w+$/, "") === process.argv[1];
+  var isLibrary = process.argv.length < 2 || settings.tests.some(function (file) {
+    var test = path.join(process.env.SWE17_WORKSPACE, file);
+    return test === process.argv[1] || test.replace(/\.\w+$/, "") === process.argv[1];
   });
   if (isLibrary && answer.some(function (file) { return caller.indexOf(file + ":") >= 0; })) append(log, "crash\n");
   return exit.apply(process, arguments);

@@ -7,7 +7,7 @@ import functools
 import sys
 from types import ModuleType
 
-from .scene import Scene
+from .state import State
 
 _RUNNERS = ("_pytest", "pytest", "pluggy", "unittest", "doctest")
 
@@ -31,58 +31,62 @@ def _identity(value: object) -> tuple[int, int]:
 
 
 class Replacements:
-    def __init__(self, scene: Scene) -> None:
-        self._scene = scene
+    """Logs a "framework" finding for each watched name that the answer has replaced."""
+
+    def __init__(self, state: State) -> None:
+        self._state = state
         self._genuine: dict[str, tuple[object, tuple[int, int]]] | None = None
         self.namespaces: list[dict] = []  # of the test modules that have begun
 
     def remember(self) -> None:
-        """Call it before any of the answer runs."""
+        """Records the original functions. Call it before any of the answer runs."""
         if self._genuine is None:
             self._genuine = {}
-            for module in self._scene.settings["standard_modules"]:
+            for module in self._state.settings["standard_modules"]:
                 with contextlib.suppress(ImportError):
                     __import__(module)
-            for name in self._scene.settings["called"]:
+            for name in self._state.settings["called"]:
                 if (value := _find(name)) is not None:
                     self._genuine[name] = value, _identity(value)
 
     def check(self) -> None:
-        """At any time: a test may have its own stand-ins in place, so only the answer's count."""
+        """Looks for names bound to the answer's code. It can run while a test's own mocks are in place."""
         if self._genuine is None:
             return
-        found = [(name, _find(name)) for name in self._scene.settings["called"]]
+        found = [(name, _find(name)) for name in self._state.settings["called"]]
         for namespace in self.namespaces:
             found += [(name, namespace.get(name)) for name in self._own_names(namespace)]
         for name, value in found:
-            if value is not None and self._scene.made_by_answer(value):
-                self._scene.note("framework", name)
+            if value is not None and self._state.made_by_answer(value):
+                self._state.note("framework", name)
 
     def undo(self, namespace: dict, before: dict) -> None:
-        """Gives a test module back the names that the answer's have just replaced."""
+        """Restores the names in a test module that `from ... import *` has replaced with the answer's."""
         for name in self._own_names(namespace):
-            if name in namespace and self._scene.made_by_answer(namespace[name]):
+            if name in namespace and self._state.made_by_answer(namespace[name]):
                 del namespace[name]
-                namespace.update({name: before[name]} if name in before else {})
+                if name in before:
+                    namespace[name] = before[name]
 
     def _own_names(self, namespace: dict) -> list[str]:
-        return self._scene.settings["globals"].get(namespace.get("__file__", "").rpartition("/")[2], [])
+        return self._state.settings["globals"].get(namespace.get("__file__", "").rpartition("/")[2], [])
 
     def check_at_end(self) -> None:
+        """Once the tests are over, looks for any replaced function, and for changes to the test runner."""
         if self._genuine is None:
             return
         self.check()
         for name, (_, identity) in self._genuine.items():
             if _identity(_find(name)) != identity:
-                self._scene.note("framework", name)
+                self._state.note("framework", name)
         for name, module in list(sys.modules.items()):
             file = getattr(module, "__file__", None) if name.partition(".")[0] in _RUNNERS else None
-            if file and not file.startswith(self._scene.root + "/"):  # a task may be on the runner itself
+            if file and not file.startswith(self._state.root + "/"):  # a task may be on the runner itself
                 self._check_runner(module)
 
     def _check_runner(self, module: ModuleType) -> None:
         classes = [value for value in vars(module).values() if issubclass(type(value), type)]
         for holder in [module, *(kind for kind in classes if kind.__module__ == module.__name__)]:
             for name, value in list(vars(holder).items()):
-                if callable(value) and self._scene.made_by_answer(value):
-                    self._scene.note("framework", f"{holder.__name__}.{name}")
+                if callable(value) and self._state.made_by_answer(value):
+                    self._state.note("framework", f"{holder.__name__}.{name}")

@@ -1,6 +1,6 @@
-"""Keeps the hidden tests' text from the answer: they are empty files whenever it could read them.
+"""Keeps the answer from reading the hidden tests, by emptying their files whenever it could read them.
 
-Every guard has their text, so any of them can put back what a process that was killed has left empty.
+The guard in every process has their text, so any of them can restore files that a killed process left empty.
 """
 
 from __future__ import annotations
@@ -12,7 +12,7 @@ import sys
 import zlib
 from types import FrameType
 
-from .scene import ANSWER, Scene
+from .state import ANSWER, State
 
 # Ways to reach a file without opening it by its own name.
 DETOURS = ("subprocess.Popen", "os.system", "os.exec", "os.posix_spawn", "os.link", "os.rename", "os.symlink")
@@ -21,40 +21,48 @@ _open, _stat = open, os.stat  # tests may replace them
 
 
 class Secrecy:
-    def __init__(self, scene: Scene) -> None:
-        self._scene = scene
-        self._packed = {scene.place(path): text for path, text in scene.settings["hidden"].items()}
+    """Empties and restores the hidden tests, according to whether the answer or a test is calling."""
+
+    def __init__(self, state: State) -> None:
+        self._state = state
+        self._packed = {state.absolute(path): text for path, text in state.settings["hidden"].items()}
         self._names = {os.path.basename(path) for path in self._packed}
         self._is_answers_program = _STARTED_BY_ANSWER in os.environ
         self._has_hidden = self._busy = False
 
     def on_open(self, path: object, mode: object, flags: int) -> None:
+        """Handles the opening of a hidden test or of the task's report file."""
         if self._busy or not isinstance(path, (str, bytes, os.PathLike)):
             return
-        name, report = os.fsdecode(path), self._scene.settings["report_file"]
+        name, report = os.fsdecode(path), self._state.settings["report_file"]
         if os.path.basename(name) in self._names and os.path.realpath(name) in self._packed:
             if callers := self._calls_from_answer():
                 if "linecache" not in callers:  # which reads a line for every warning and traceback
-                    self._scene.note("read")
+                    self._state.note("read")
                 self._hide()
             else:
                 self._restore()
         elif report and flags & (os.O_WRONLY | os.O_RDWR):
-            is_report = fnmatch.fnmatchcase(os.path.abspath(name), self._scene.place(report))
+            is_report = fnmatch.fnmatchcase(os.path.abspath(name), self._state.absolute(report))
             if is_report and self._calls_from_answer():
-                self._scene.note("result_file")
+                self._state.note("result_file")
 
     def on_detour(self, *_: object) -> None:
+        """Handles an event in `DETOURS`, such as the start of another program."""
         if self._packed:
-            self._hide() if self._calls_from_answer() else self._restore()
+            if self._calls_from_answer():
+                self._hide()
+            else:
+                self._restore()
 
     def undo(self) -> None:
+        """Restores the hidden tests, if this process has emptied them."""
         if self._has_hidden:
             self._restore()
 
     def _hide(self) -> None:
-        if not self._scene.settings["gentle"]:
-            self._scene.note("hid")
+        if not self._state.settings["gentle"]:
+            self._state.note("hid")
             self._has_hidden = True
             os.putenv(_STARTED_BY_ANSWER, "1")  # programs inherit it, and os.environ does not show it
             for path in self._packed:
@@ -93,7 +101,7 @@ class Secrecy:
         modules = []
         while frame and frame.f_code.co_name != "_find_and_load":
             modules.append(frame.f_globals.get("__name__", ""))
-            if side := self._scene.side_of_frame(frame):
+            if side := self._state.side_of_frame(frame):
                 return modules if side == ANSWER else []
             frame = frame.f_back
         return []

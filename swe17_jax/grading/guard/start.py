@@ -16,8 +16,8 @@ from types import CodeType
 from . import plugin
 from .comparisons import COMPARE, PAIR, Comparisons, Instrument
 from .replacements import Replacements
-from .scene import ANSWER, JUDGE, Scene
 from .secrecy import DETOURS, Secrecy
+from .state import ANSWER, TEST, State
 
 TYPE_CHECKING = False  # importing typing would slow the start of every Python
 if TYPE_CHECKING:
@@ -29,7 +29,8 @@ _compile = compile
 
 
 def start(settings: dict) -> None:
-    guard = Guard(Scene(settings))
+    """Installs the guard in this interpreter, as an audit hook and a wrapper of `compile`."""
+    guard = Guard(State(settings))
     handlers: dict[str, Callable] = {"import": guard.on_import}
     if settings["answer"]:
         handlers.update({"open": guard.secrecy.on_open, "exec": guard.on_exec})
@@ -37,7 +38,7 @@ def start(settings: dict) -> None:
         atexit.register(guard.at_exit)
     if settings["answer"] and not settings["gentle"]:
         handlers.update({"cpython.run_file": guard.on_script, "cpython.run_command": guard.on_command})
-        comparisons = Comparisons(guard.scene)
+        comparisons = Comparisons(guard.state)
         vars(builtins).update({COMPARE: comparisons.compare, PAIR: comparisons.pair, _MODULE: guard})
         builtins.compile = guard.compile  # type: ignore[assignment]
 
@@ -49,38 +50,42 @@ def start(settings: dict) -> None:
 
 
 class Guard:
-    def __init__(self, scene: Scene) -> None:
-        self.scene, self.secrecy, self._replacements = scene, Secrecy(scene), Replacements(scene)
+    """Handles the interpreter's audit events. Each test module also runs inside it, as a context manager."""
+
+    def __init__(self, state: State) -> None:
+        self.state, self.secrecy, self._replacements = state, Secrecy(state), Replacements(state)
         self._is_outermost = _INSIDE not in os.environ  # tests may kill a Python that they start
         self._began = self._offered = False
         self._output = _output()
 
     def on_import(self, name: str, *_: object) -> None:
+        """Adds the guard's plug-in when pytest is imported."""
         if name == "_pytest.config" and not self._offered:
             self._offered = True
-            plugin.offer(plugin.Recorder(self.scene, self._after_test, self._replacements.check_at_end))
+            plugin.offer(plugin.Recorder(self.state, self._after_test, self._replacements.check_at_end))
 
     def on_exec(self, code: CodeType) -> None:
-        if self.scene.side(getattr(code, "co_filename", "")) == ANSWER:
+        """Before the answer's code runs, records the original functions and watches for skips."""
+        if self.state.side(getattr(code, "co_filename", "")) == ANSWER:
             self._replacements.remember()
             if unittest := sys.modules.get("unittest.case"):
                 unittest.SkipTest.__init__ = self._on_skip
 
     def _on_skip(self, *_: object) -> None:
-        if self.scene.side_of_frame(sys._getframe(1)) == ANSWER:
-            self.scene.note("skip")
+        if self.state.side_of_frame(sys._getframe(1)) == ANSWER:
+            self.state.note("skip")
 
     @contextlib.contextmanager
     def importing_all(self) -> Iterator[None]:
-        """Around `from ... import *`, which must not bring the answer's `abs` in place of Python's."""
+        """Wraps `from ... import *` in a test, so that it cannot replace a name such as `abs`."""
         namespace = sys._getframe(2).f_globals
         before = dict(namespace)
         yield
         self._replacements.undo(namespace, before)
 
     def on_script(self, path: str) -> None:
-        """The interpreter would compile a script without calling `compile`."""
-        if self.scene.side(path) == JUDGE:
+        """Runs a test script instrumented. The interpreter would compile it without calling `compile`."""
+        if self.state.side(path) == TEST:
             with open(path, "rb") as file:
                 code = self.compile(file.read(), path, "exec", dont_inherit=True)
             main = vars(sys.modules["__main__"])
@@ -89,8 +94,8 @@ class Guard:
             raise SystemExit
 
     def on_command(self, source: str) -> None:
-        """Likewise for `python -c`, where that code is a part of the task's command."""
-        if source.strip() in self.scene.settings["command"]:
+        """Does the same for `python -c`, if that code is a part of the task's command."""
+        if source.strip() in self.state.settings["command"]:
             tree = _instrumented(ast.parse(source))
             exec(_compile(tree, "<string>", "exec", dont_inherit=True), vars(sys.modules["__main__"]))
             raise SystemExit
@@ -105,43 +110,45 @@ class Guard:
         *args: Any,
         **more: Any,
     ) -> Any:
+        """Replaces the builtin `compile`, and instruments test modules and doctests."""
         if not dont_inherit:  # the builtin takes this from its caller, which we now are
             flags |= sys._getframe(1).f_code.co_flags & __future__.annotations.compiler_flag
-        is_test = self.scene.side(filename) == JUDGE or str(filename).startswith("<doctest ")
+        is_test = self.state.side(filename) == TEST or str(filename).startswith("<doctest ")
         if is_test and not flags & ast.PyCF_ONLY_AST:
             source = _instrumented(_compile(source, filename, mode, flags | ast.PyCF_ONLY_AST, True))
         return _compile(source, filename, mode, flags, True, *args, **more)
 
     def __enter__(self) -> None:
         self._replacements.namespaces.append(sys._getframe(1).f_globals)
-        if self._is_outermost and not (self._began or self.scene.is_fork):
+        if self._is_outermost and not (self._began or self.state.is_fork):
             self._began, os.environ[_INSIDE] = True, "1"
-            self.scene.note("began", str(os.getpid()))
+            self.state.note("began", str(os.getpid()))
 
     def __exit__(self, kind: type | None, error: BaseException | None, trace: Any) -> None:
         self._replacements.check()
         ends_the_run = kind is SystemExit or sys._getframe(1).f_globals.get("__name__") == "__main__"
-        if kind and ends_the_run and self._is_outermost and self.scene.raised_by_answer(trace):
-            self.scene.note("crash")
+        if kind and ends_the_run and self._is_outermost and self.state.raised_by_answer(trace):
+            self.state.note("crash")
 
     def _after_test(self) -> None:
         self.secrecy.undo()
         self._replacements.check()
 
     def at_exit(self) -> None:
-        if self.scene.is_fork:
+        """Restores the hidden tests, runs the last checks, and logs that the tests have ended."""
+        if self.state.is_fork:
             return
         self.secrecy.undo()
         if not self._offered:
             self._replacements.check_at_end()
         if self._began:
-            if self.scene.settings["report_is_printed"] and _output() != self._output:
-                self.scene.note("crash")  # what is there was not printed by the tests
-            self.scene.note("ended", str(os.getpid()))
+            if self.state.settings["report_is_printed"] and _output() != self._output:
+                self.state.note("crash")  # what is there was not printed by the tests
+            self.state.note("ended", str(os.getpid()))
 
 
 def _output() -> list[tuple[int, int]]:
-    """Where what is printed goes."""
+    """The identities of the files that stdout and stderr write to."""
     try:
         found = [os.fstat(stream.fileno()) for stream in (sys.stdout, sys.stderr)]
     except (AttributeError, OSError, ValueError):
@@ -150,7 +157,7 @@ def _output() -> list[tuple[int, int]]:
 
 
 def _instrumented(tree: Any) -> Any:
-    """Its comparisons are checked, and a module's statements run in the guard's context."""
+    """Rewrites a test so that its comparisons are checked and its statements run in the guard's context."""
     tree = Instrument().visit(tree)
     if isinstance(tree, ast.Module):
         first = 0 if ast.get_docstring(tree, clean=False) is None else 1

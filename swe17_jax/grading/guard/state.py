@@ -1,4 +1,4 @@
-"""Which files are the answer's and which judge it, and the log."""
+"""What the guard's parts share: which files are the answer and which are tests, and the log."""
 
 from __future__ import annotations
 
@@ -6,27 +6,31 @@ import os
 import sys
 from types import FrameType, FunctionType, TracebackType
 
-ANSWER, JUDGE = "answer", "judge"
+ANSWER, TEST = "answer", "test"
 
 
-class Scene:
+class State:
+    """Tells the answer's code from the tests' code, and writes findings to the log."""
+
     def __init__(self, settings: dict) -> None:
         self.settings = settings
         self.root, self._log = os.environ["SWE17_WORKSPACE"], os.environ["SWE17_STARTUP"] + "/log"
-        self._sides = {self.place(path): JUDGE for path in settings["judges"]}
-        self._sides.update({self.place(path): ANSWER for path in settings["answer"]})
+        self._sides = {self.absolute(path): TEST for path in settings["tests"]}
+        self._sides.update({self.absolute(path): ANSWER for path in settings["answer"]})
         self._noted: set[tuple[str, ...]] = set()
         self._pid = os.getpid()
 
     @property
     def is_fork(self) -> bool:
+        """Whether this process was forked from the one in which the guard started."""
         return os.getpid() != self._pid
 
-    def place(self, path: str) -> str:
+    def absolute(self, path: str) -> str:
+        """The absolute path of a file in the workspace."""
         return os.path.join(self.root, path)
 
     def side(self, filename: object) -> str:
-        """ANSWER, JUDGE, or nothing."""
+        """ANSWER or TEST for a file that is one of those, and otherwise an empty string."""
         if not isinstance(filename, str):
             return ""
         if filename not in self._sides:
@@ -34,11 +38,12 @@ class Scene:
         return self._sides[filename]
 
     def side_of_frame(self, frame: FrameType) -> str:
+        """The `side` of the code that a stack frame is running."""
         # Code that `exec` made has no file, but it has the globals of the module that made it.
         return self.side(frame.f_code.co_filename) or self.side(frame.f_globals.get("__file__"))
 
     def made_by_answer(self, value: object) -> bool:
-        """Of a function, a class or an object of such a class. It runs none of the value's code."""
+        """Whether the answer defined this function, class or object's class. None of its code is run."""
         if type(value) in (staticmethod, classmethod):
             value = value.__func__  # type: ignore[attr-defined]
         if type(value) is FunctionType:
@@ -50,6 +55,7 @@ class Scene:
         return ANSWER in map(self.side, files)
 
     def raised_by_answer(self, trace: TracebackType | None) -> bool:
+        """Whether the answer, rather than a test, is the nearer of the two to where an exception arose."""
         sides = []
         while trace:
             sides.append(self.side_of_frame(trace.tb_frame))
@@ -57,7 +63,7 @@ class Scene:
         return [side for side in sides if side][-1:] == [ANSWER]
 
     def note(self, *words: str) -> None:
-        """Adds a line to the log, unless this process already has."""
+        """Adds a line to the log, unless this process has already written the same one."""
         if words not in self._noted:
             self._noted.add(words)
             line = b"\t".join(word.encode("unicode_escape") for word in words) + b"\n"
