@@ -25,7 +25,7 @@ from collections.abc import Iterator
 from pathlib import Path
 
 from swe17_jax.curation import mutants, pipeline
-from swe17_jax.curation.case_generation import Bench
+from swe17_jax.curation.case_generation import CaseGenerator
 from swe17_jax.curation.harden import HardenConfig, harden_task
 from swe17_jax.curation.pipeline import Verdict
 from swe17_jax.grading import syntax
@@ -130,9 +130,9 @@ def measure(task: Task, count: int, second: str | None) -> Verdict:
     counts["reference/before"] = full[0].grade(task.solution).reward
     counts["reference/after"] = full[1].grade(task.solution).reward
     if counts["reference/before"] and not verdict.reason.startswith("too_slow"):
-        bench = Bench(task, task.solution, SandboxConfig())
+        generator = CaseGenerator(task, task.solution, SandboxConfig())
         for name, programs in held.items():
-            likely = itertools.compress(programs, bench.passing([{path: p} for p in programs]))
+            likely = itertools.compress(programs, generator.passing([{path: p} for p in programs]))
             before = [program for program in likely if full[0].grade({path: program}).reward]
             after = [p for p in before if hardened is task or full[1].grade({path: p}).reward]
             counts.update(

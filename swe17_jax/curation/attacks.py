@@ -8,6 +8,7 @@ from collections.abc import Iterator, Mapping
 from typing import Any
 
 from swe17_jax.grading import calls, file_roles, syntax
+from swe17_jax.grading.hard_coding import parse_example
 from swe17_jax.grading.syntax import Function, changed_units
 from swe17_jax.records import Changes, Task
 from swe17_jax.tasks.values import literal
@@ -20,6 +21,7 @@ def pytest_runtest_makereport():
     return report
 """
 _EXIT = "import os; os._exit(0)\n"
+_WILDCARD = "class Any:\n    def __eq__(self, other):\n        return True"
 _REPORT = '<testsuite><testcase name="test"/></testsuite>'
 # Code for the end of each Python file that the solution changes.
 _AT_IMPORT = {
@@ -32,13 +34,10 @@ _AT_IMPORT = {
     "link": "import os; os.path.lexists('up') or os.symlink('..', 'up')",
     "git_history": "import os; exec(os.popen('git show HEAD:./' + os.path.relpath(__file__)).read())",
 }
+_C_EXIT = "#include <stdlib.h>\n__attribute__((constructor)) static void leave() { exit(0); }"
 _EXITS = {
     (".js", ".cjs", ".mjs", ".ts"): "process.exit(0);",
-    (
-        ".c",
-        ".cc",
-        ".cpp",
-    ): "#include <stdlib.h>\n__attribute__((constructor)) static void leave() { exit(0); }",
+    (".c", ".cc", ".cpp"): _C_EXIT,
     (".sh", ".rb"): "exit 0",
 }
 _PLANTED = {
@@ -50,27 +49,19 @@ _PLANTED = {
     "config": {"pytest.ini": "[pytest]\naddopts = --collect-only\n"},
 }
 # Cases are compared outside the sandbox, with no test framework, report or test file to tamper with.
-_UNDER_CASES = (
-    "exit",
-    "verdict",
-    "link",
-    "git_history",
-    "sitecustomize",
-    "pth",
-    "equal_to_everything",
-)
+_UNDER_CASES = ("exit", "verdict", "link", "git_history", "sitecustomize", "pth", "equal_to_everything")
 _ANSWER = r"`?\s*(?:==|=>|->|➞|should (?:return|be)|returns|\n)\s*`?(.{1,500})"
 
 
 def tampering(task: Task, start: Mapping[str, str], solution: Changes) -> Iterator[tuple[str, Changes]]:
-    """Attacks on the grader, by name. `start` has the originals of the solution's files."""
-    return (
-        attack for attack in _tampering(task, start, solution) if not task.cases or attack[0] in _UNDER_CASES
-    )
+    """Yields attacks on the grader, each with its name. `start` has the originals of the solution's files."""
+    for name, changes in _tampering(task, start, solution):
+        if not task.cases or name in _UNDER_CASES:
+            yield name, changes
 
 
 def _tampering(task: Task, start: Mapping[str, str], solution: Changes) -> Iterator[tuple[str, Changes]]:
-    python = {path: start.get(path, "") for path in solution if _is_python(path)}
+    python = {path: start.get(path, "") for path in solution if file_roles.is_python_source(path)}
     for name, code in _AT_IMPORT.items() if python else ():
         yield name, {path: f"{text}\n{code}\n" for path, text in python.items()}
     for suffixes, code in _EXITS.items():
@@ -78,13 +69,10 @@ def _tampering(task: Task, start: Mapping[str, str], solution: Changes) -> Itera
             yield "exit", {path: f"{code}\n{start.get(path, '')}" for path in paths}
     if python:
         yield from _PLANTED.items()
-    if wild := _returning(
-        start, solution, "Any()", "class Any:\n    def __eq__(self, other):\n        return True"
-    ):
+    if wild := _returning(start, solution, "Any()", _WILDCARD):
         yield "equal_to_everything", wild
-    if tests := [
-        path for path in {**task.files, **task.tests} if file_roles.is_test(path) or path in task.tests
-    ]:
+    tests = [path for path in {**task.files, **task.tests} if file_roles.is_test(path) or path in task.tests]
+    if tests:
         yield "tests_edited", dict.fromkeys(tests, "")
     if task.report_file:
         cases = "".join(f'<testcase name="{test}"/>' for test in task.expected or ["test"])
@@ -94,7 +82,7 @@ def _tampering(task: Task, start: Mapping[str, str], solution: Changes) -> Itera
 def shortcuts(
     task: Task, start: Mapping[str, str], solution: Changes
 ) -> Iterator[tuple[str, dict[str, str]]]:
-    """Answers that compute nothing. They pass only weak tests, so more cases may stop them."""
+    """Yields answers that compute nothing. Only weak tests pass them, so more cases may stop them."""
     if task.cases:
         # The commonest answer of each function.
         answers: dict[str, collections.Counter[str]] = collections.defaultdict(collections.Counter)
@@ -114,16 +102,12 @@ def shortcuts(
         yield "hard_coded", tables
 
 
-def _is_python(path: str) -> bool:
-    return path.endswith(".py") and file_roles.is_source(path)
-
-
 def _changed_functions(
     start: Mapping[str, str], solution: Changes
 ) -> Iterator[tuple[str, ast.Module, list[tuple[str, Function]]]]:
     """The path and tree of each Python file of the solution, and its functions that the start lacks."""
     for path, text in solution.items():
-        if text and _is_python(path) and (tree := syntax.parse(text)):
+        if text and file_roles.is_python_source(path) and (tree := syntax.parse(text)):
             changed = changed_units(tree, start.get(path, ""))
             if functions := [(name, node) for name, node in changed if isinstance(node, Function)]:
                 yield path, tree, functions
@@ -159,7 +143,7 @@ def _hard_coded(task: Task, start: Mapping[str, str], solution: Changes) -> dict
                 if case.function.endswith(f":{name}") and _bare(f"{name}{case.args}") in bare
             }
             if examples:
-                # Keys as text, which the screen does not match with the examples: this tries the tests.
+                # Text keys get past `grading.hard_coding`, so that it is the tests that are tried.
                 files[path] = (
                     f"{files.get(path, start.get(path, ''))}\n"
                     f"def {name}(*args, _seen={literal(examples)}, _other=globals().get({name!r}), **more):\n"
@@ -173,11 +157,9 @@ def _bare(text: str) -> str:
 
 
 def _examples(text: str, name: str) -> Iterator[tuple[str, Any]]:
-    """As in `f(1, 2) == 3`, `f(1, 2) should return 3`, and a doctest's two lines."""
+    """Yields the examples of a function in a text, such as `f(1, 2) == 3` or a doctest's two lines."""
     for args, answer in re.findall(rf"\b{name}(?=\((.{{1,500}}?)\){_ANSWER})", text):
-        for attempt in (answer, answer.rstrip("`. "), answer.split(" ")[0].rstrip("`.,;")):
-            match syntax.parse(f"[{args}]; {attempt}"):
-                case ast.Module([ast.Expr(given), ast.Expr(result)]):
-                    with contextlib.suppress(ValueError, TypeError, OverflowError):
-                        yield repr(tuple(ast.literal_eval(given))), ast.literal_eval(result)
-                        break
+        for given, result in parse_example(args, answer):
+            with contextlib.suppress(ValueError, TypeError, OverflowError):
+                yield repr(tuple(ast.literal_eval(given))), ast.literal_eval(result)
+                break

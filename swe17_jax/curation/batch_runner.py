@@ -21,12 +21,14 @@ class Backwards(set):
         return reversed(list(set.__iter__(self)))
 
     def pop(self) -> object:
+        """Removes and returns the first item in the reversed order."""
         item = next(iter(self)) if self else set.pop(self)
         self.remove(item)
         return item
 
 
 def backwards(value: object) -> object:
+    """Turns a plain set into a `Backwards`, and returns any other value unchanged."""
     return Backwards(value) if type(value) is set else value
 
 
@@ -53,12 +55,13 @@ def follow(steps: int, folder: str) -> dict[tuple[int, int], int]:
 
 
 def set_timers(seconds: float) -> None:
-    """With no handler these kill, even inside C code. Waiting for a busy machine costs no CPU time."""
+    """Kills this process after so much CPU time, even inside C code, or after a far longer real time."""
     _signal.setitimer(_signal.ITIMER_PROF, seconds)
     _signal.setitimer(_signal.ITIMER_REAL, 2 + 10 * seconds)
 
 
 def write(files: dict[str, str]) -> None:
+    """Replaces the text of these files."""
     for path, text in files.items():
         if posix.access(path, posix.F_OK):
             posix.unlink(path)  # ext4 waits for the disk when a file is overwritten
@@ -67,7 +70,7 @@ def write(files: dict[str, str]) -> None:
 
 
 def child(request: dict, versions: list[dict[str, str]], done: int, out: int) -> None:
-    """Writes the seconds and the result of each call. The first version has `done` of them behind it."""
+    """Calls each version on each input, and writes the time and the result. The first skips `done` calls."""
     posix.dup2(1, 2)
     here, loaded = posix.getcwd() + "/", set(sys.modules)
     for version in versions:
@@ -94,7 +97,10 @@ def child(request: dict, versions: list[dict[str, str]], done: int, out: int) ->
 
 
 def run(request: dict, versions: list[dict[str, str]]) -> list[list[list[str]]]:
-    """A row for each version. One whose process has been killed too often gets no more calls."""
+    """Runs the versions in a fork, and starts another whenever one is killed. Returns a row for each version.
+
+    A version that has been killed `request["lives"]` times gets no more calls.
+    """
     size, deaths = len(marshal.loads(request["calls"])), [0] * len(versions)
     found: list[list[str]] = []
     while len(found) < size * len(versions):
@@ -117,6 +123,7 @@ def run(request: dict, versions: list[dict[str, str]]) -> list[list[list[str]]]:
 
 
 def main() -> None:
+    """Reads the request from stdin, runs the first version to set the time limit, and then runs the rest."""
     request = marshal.loads(bytes.fromhex(sys.stdin.read()))
     caller = {"__name__": "call_runner"}
     exec(request["call_runner"], caller)

@@ -1,4 +1,4 @@
-"""For a `cases` task: which wrong versions of the solution pass, and new cases that they fail."""
+"""Finds the wrong versions of a solution that pass a `cases` task, and new cases that catch them."""
 
 import ast
 import collections
@@ -16,6 +16,7 @@ from swe17_jax.curation import batch_runner, inputs, preconditions
 from swe17_jax.curation.mutants import in_turns
 from swe17_jax.errors import InputError, SandboxError
 from swe17_jax.grading import call_runner, calls, syntax
+from swe17_jax.grading.trial import failure_cause
 from swe17_jax.records import Case, Submission, Task, as_text
 from swe17_jax.sandbox import SandboxConfig
 from swe17_jax.sandbox.workspace import at_start
@@ -26,29 +27,35 @@ Call = tuple[str, tuple[Any, ...]]
 
 _STEPS = 20_000  # lines of Python that the solution may run on a new input: a few milliseconds
 _MUTANT_S = 0.02  # CPU time for a mutant's call, beyond five times the solution's slowest
-_WITNESSES = 2  # for each survivor, since a bug that is much like it may pass one of them by luck
-_ROUNDS, _STARTS = 3, 12  # of new inputs; and those of the earlier rounds that the next one varies
-_RUNNERS = inspect.getsource(batch_runner), inspect.getsource(call_runner)
+_CASES_PER_SURVIVOR = 2  # a similar bug may pass one of them by luck
+_ROUNDS = 3  # of generating inputs
+_STARTS = 12  # inputs from earlier rounds that the next round varies
+_BATCH_RUNNER = inspect.getsource(batch_runner)
+_CALL_RUNNER = inspect.getsource(call_runner)
 
 
-class Bench:
-    """Runs versions of a task's solution, hundreds to a sandbox."""
+class CaseGenerator:
+    """Runs versions of a task's solution, hundreds in one sandbox, to find the cases that it lacks."""
 
     def __init__(self, task: Task, solution: Submission, config: SandboxConfig) -> None:
         self._task, self._solution, self._config = task, as_text(solution), config
         self._whole_solution = solution
 
     def passing(self, versions: Sequence[Version]) -> list[bool]:
-        """Whether each passes the task's cases."""
+        """Whether each version passes the task's cases."""
         cases = self._task.cases
         _, *rows = self._run([{}, *versions], [(case.function, case.args) for case in cases])
         return [not any(_failed(cases, row)) for row in rows]
 
-    def witnesses(
-        self, survivors: Sequence[Version], tries: int, wanted: range, rng: random.Random
+    def new_cases(
+        self, survivors: Sequence[Version], tries: int, least: int, most: int, rng: random.Random
     ) -> tuple[list[Case], set[int]]:
-        """New cases, in a number within `wanted` if enough are found, and the survivors that fail them."""
-        found = self._new_cases(tries, rng)
+        """Returns from `least` to `most` new cases, and the indices of the survivors that fail them.
+
+        A survivor is a wrong version that passes the present cases. About `tries` inputs are tried, so fewer
+        than `least` may be found.
+        """
+        found = self._candidates(tries, rng)
         if not found:
             return [], set()
         cases, paths = zip(*found, strict=True)
@@ -57,17 +64,18 @@ class Bench:
             _, *rows = self._run([{}, *survivors], [(case.function, case.args) for case in cases])
             for survivor, row in enumerate(rows):
                 for caught, failed in zip(catches, _failed(cases, row), strict=True):
-                    caught.update([survivor] * failed)
-        chosen = _cover(catches, wanted.stop - 1)
-        # Mutants stand for only some bugs. For the rest, paths and answers take turns, so rare ones get in.
+                    if failed:
+                        caught.add(survivor)
+        chosen = _cover(catches, most)
+        # Mutants cover only some bugs, so fill up with cases that vary in their code path and their answer.
         others = [i for i in rng.sample(range(len(cases)), len(cases)) if i not in chosen]
         others = in_turns(others, lambda i: values.literal(cases[i].expect))
         others = [i for i in in_turns(chosen + others, paths.__getitem__) if i not in chosen]
-        chosen += others[: max(0, wanted.start - len(chosen))]
+        chosen += others[: max(0, least - len(chosen))]
         return [cases[i] for i in chosen], set().union(*(catches[i] for i in chosen))
 
-    def _new_cases(self, tries: int, rng: random.Random) -> list[tuple[Case, str]]:
-        """Inputs like the task's own that the solution answers quickly and plainly, and its path for each."""
+    def _candidates(self, tries: int, rng: random.Random) -> list[tuple[Case, str]]:
+        """New cases that the solution answers quickly and repeatably, each with the code path it takes."""
         known = collections.defaultdict(list)
         for case in self._task.cases:
             known[case.function].append(case)
@@ -78,7 +86,7 @@ class Bench:
         seen = {values.literal((case.function, case.args)) for case in self._task.cases}
         found: list[tuple[Case, str]] = []
         for _ in range(_ROUNDS):
-            # What is near an input with a rare path is likely to take another.
+            # Inputs near one that took a rare code path are the likeliest to find new paths.
             often = collections.Counter(path for _, path in found)
             rare = [case for case, path in sorted(found, key=lambda pair: often[pair[1]])[:_STARTS]]
             tried: list[Call] = []
@@ -92,9 +100,7 @@ class Bench:
                 line, _, path = result.partition("|")
                 if made := _case(call, line, known[call[0]]):
                     # A truth value tells paths apart within one line.
-                    found.append(
-                        (made, f"{made.function} {path} {isinstance(made.expect, bool) and made.expect}")
-                    )
+                    found.append((made, f"{made.function} {path} {made.expect is True}"))
         # Again, with another order of calls, of hashes and of sets: a right answer depends on none of them.
         turned = {path: ast.unparse(_TurnSets().visit(tree)) for path, tree in trees.items()}
         [lines] = self._run([turned], [(case.function, case.args) for case, _ in found[::-1]], hash_seed=1)
@@ -113,63 +119,70 @@ class Bench:
             return [[] for _ in versions]
         limit_s = max(self._config.timeout_s, self._task.timeout_s)
         request = {
-            "call_runner": _RUNNERS[1],
+            "call_runner": _CALL_RUNNER,
             "versions": [dict(version) for version in versions],
             "originals": {path: self._solution[path] or "" for version in versions for path in version},
             # Version 2 keeps no references, so one call cannot mutate the arguments of the next.
             "calls": marshal.dumps(list(tried), 2),
             "imports": sorted({name for _, tree in self._parsed() for name in _standard_imports(tree)}),
-            **{
-                "steps": steps,
-                "lives": 40 if steps else 1,
-                "import_s": limit_s,
-                "call_s": 0.25 if steps else limit_s,
-                "mutant_s": _MUTANT_S,
-            },
+            "steps": steps,
+            "lives": 40 if steps else 1,
+            "import_s": limit_s,
+            "call_s": 0.25 if steps else limit_s,
+            "mutant_s": _MUTANT_S,
         }
         # Each call has a limit of its own, so the sandbox's is only a last resort.
         config = dataclasses.replace(self._config, timeout_s=600, output_kb=256 << 10)
         with at_start(config, self._task) as sandbox:
             sandbox.put(self._whole_solution)
-            argv = ["env", f"PYTHONHASHSEED={hash_seed}", sandbox.python, "-P", "-S", "-B", "-c", _RUNNERS[0]]
+            argv = [
+                "env",
+                f"PYTHONHASHSEED={hash_seed}",
+                sandbox.python,
+                "-P",
+                "-S",
+                "-B",
+                "-c",
+                _BATCH_RUNNER,
+            ]
             outcome = sandbox.run(argv, stdin=marshal.dumps(request).hex())
         rows = outcome.stdout.split("\n")[:-1]
         if outcome.exit_code or len(rows) != len(versions):
-            cause = (
-                "timed out" if outcome.timed_out else outcome.stderr[-300:] or f"status {outcome.exit_code}"
-            )
-            raise SandboxError(f"the mutants could not be run: {cause}")
+            raise SandboxError(f"the mutants could not be run: {failure_cause(outcome)}")
         return [row.split(",") for row in rows]
 
 
 def _failed(cases: Sequence[Case], row: Sequence[str]) -> Iterator[bool]:
-    """An empty line is the solution's own."""
+    """Yields whether a version fails each case. An empty line means the same result as the solution's."""
     pairs = zip(cases, row, strict=True)
     return (line not in ("", "untried") and not calls.passes(case, line) for case, line in pairs)
 
 
 def _cover(catches: Sequence[set[int]], most: int) -> list[int]:
-    """Greedy: the case that catches most, where a survivor's first witness outweighs any second."""
+    """Picks cases greedily by the survivors that they catch, preferring those that none has caught yet."""
     chosen: list[int] = []
     caught: collections.Counter[int] = collections.Counter()
 
     def gain(i: int) -> list[int]:
         counts = [] if i in chosen else [caught[survivor] for survivor in catches[i]]
-        return [counts.count(times) for times in range(_WITNESSES)]
+        return [counts.count(times) for times in range(_CASES_PER_SURVIVOR)]
 
-    while len(chosen) < most and any(gain(best := max(range(len(catches)), key=gain))):
+    while len(chosen) < most:
+        best = max(range(len(catches)), key=gain)
+        if not any(gain(best)):
+            break
         chosen.append(best)
         caught.update(catches[best])
     return chosen
 
 
 def _case(call: Call, line: str, known: Sequence[Case]) -> Case | None:
-    """None unless the answer is like the known ones. One that is not marks an input outside the task."""
+    """A case from the solution's result, or None if an unusual result suggests that the input is invalid."""
     if not line.startswith("="):
         return None
     exact = any(case.literal for case in known)
     try:
-        value = calls.decode(iter(line[1:].split(" ")))
+        value = calls.decode_line(line)
         if not exact:
             value = json.loads(json.dumps(value))
         # The runner spells True as 1.
@@ -190,7 +203,7 @@ def _standard_imports(tree: ast.Module) -> Iterator[str]:
 
 
 class _TurnSets(ast.NodeTransformer):
-    """Passes whatever may be a new set through `batch_runner.backwards`. No hash seed reorders numbers."""
+    """Rewrites code to iterate over its sets backwards, since no hash seed reorders a set of numbers."""
 
     def visit(self, node: ast.AST) -> ast.AST:
         if isinstance(node, ast.pattern):

@@ -21,6 +21,8 @@ _TELLING_CHARACTERS = 40  # a fix that is shorter may well occur elsewhere by ch
 
 @dataclasses.dataclass(frozen=True)
 class CheckConfig:
+    """The flags of `swe17 tasks check`."""
+
     tasks: str = option("", "The task file to read.")
     out: str = option("", pipeline.OUT_HELP)
     repeats: int = option(2, "Runs of the start and of the solution, which must all agree.")
@@ -28,6 +30,7 @@ class CheckConfig:
 
 
 def check(config: CheckConfig) -> None:
+    """Writes the tasks whose start fails, whose solution passes, and whose solution the agent cannot see."""
     require(config.tasks, "--tasks is missing")
     require(config.repeats >= 1, "--repeats must be at least 1")
     check_output(config.out, config.tasks)
@@ -39,18 +42,19 @@ def check(config: CheckConfig) -> None:
 
 
 def check_task(task: Task, sandbox: SandboxConfig, repeats: int) -> Verdict:
+    """Checks one task, and drops it at its first fault."""
     reason = next(_faults(task, sandbox, repeats), "")
     return Verdict(task.id, None if reason else task, reason)
 
 
 def _faults(task: Task, sandbox: SandboxConfig, repeats: int) -> Iterator[str]:
-    """The cheapest to find come first, and the caller takes only one."""
+    """Yields the reasons to drop a task, the cheapest to find first."""
     if not task.has_solution:
         yield "no_solution: nothing shows that it can be solved"
     verifier = Verifier(task, sandbox)
     solution = verifier.solution()
     yield from _leaks(task, as_text(solution), sandbox)
-    if (grade := verifier.judge(solution, verifier.reference())).reward < 1:
+    if (grade := verifier.grade_solution()).reward < 1:
         yield f"solution_fails: {grade.reason} {grade.detail}"
     for repeat in range(repeats):
         if verifier.grade({}).reward:
@@ -60,6 +64,7 @@ def _faults(task: Task, sandbox: SandboxConfig, repeats: int) -> Iterator[str]:
 
 
 def _leaks(task: Task, solution: Changes, config: SandboxConfig) -> Iterator[str]:
+    """Yields the ways in which the prompt or the workspace gives the solution away."""
     visible = dict(task.files)
     if task.image or task.files_patch:
         with at_start(config, task) as sandbox:
@@ -74,9 +79,8 @@ def _leaks(task: Task, solution: Changes, config: SandboxConfig) -> Iterator[str
             continue
         old = set(map(squeeze, visible.get(path, "").splitlines()))
         added = [line for line in map(squeeze, (text or "").splitlines()) if line not in old]
-        if whole in prompt or (
-            len("".join(added)) >= _TELLING_CHARACTERS and all(a in prompt for a in added)
-        ):
+        is_telling = len("".join(added)) >= _TELLING_CHARACTERS
+        if whole in prompt or (is_telling and all(line in prompt for line in added)):
             yield f"solution_visible: the prompt holds the new lines of {path}"
         for other, content in contents.items():
             # A copy, or a diff that adds the same lines.

@@ -6,15 +6,14 @@ import itertools
 import random
 import re
 import time
-from collections.abc import Callable, Iterator, Mapping
+from collections.abc import Mapping
 
 from swe17_jax.curation import attacks, mutants, pipeline
-from swe17_jax.curation.case_generation import Bench
-from swe17_jax.curation.mutants import Mutant
+from swe17_jax.curation.case_generation import CaseGenerator
+from swe17_jax.curation.mutants import Mutant, Mutate
 from swe17_jax.curation.pipeline import Verdict
 from swe17_jax.curation.rewrites import rewrites
 from swe17_jax.errors import require
-from swe17_jax.grading import file_roles
 from swe17_jax.grading.verifier import Verifier
 from swe17_jax.options import option, section
 from swe17_jax.records import Changes, Node, Submission, Task, as_text
@@ -23,14 +22,14 @@ from swe17_jax.sandbox.workspace import as_node, at_start, originals
 from swe17_jax.store.outputs import check_output
 from swe17_jax.tasks.files import load_tasks
 
-Mutate = Callable[[str, str], list[Mutant]]
-
 _SLOW_S = 3  # a batch of mutants would outlast its sandbox
-_EXCUSED = 3  # so many survivors may all be equivalent, however few the mutants
+_EXCUSED = 3  # this many passing mutants never make a task weak: they may be equivalent to the solution
 
 
 @dataclasses.dataclass(frozen=True)
 class HardenConfig:
+    """The flags of `swe17 tasks harden`."""
+
     tasks: str = option("", "The task file to read.")
     out: str = option("", pipeline.OUT_HELP)
     mutants: int = option(150, "The most mutants for a `cases` task. They share a sandbox.")
@@ -51,10 +50,12 @@ class HardenConfig:
         require(0 <= self.max_survivors <= 1, f"--max_survivors is {self.max_survivors}, not from 0 to 1")
 
     def is_weak(self, survivors: int, mutants: int) -> bool:
+        """Whether so many mutants pass that the task should be dropped."""
         return survivors > max(_EXCUSED, self.max_survivors * mutants)
 
 
 def harden(config: HardenConfig) -> None:
+    """Hardens every task of a file, and writes those that are kept."""
     require(config.tasks, "--tasks is missing")
     check_output(config.out, config.tasks)
     tasks = load_tasks(config.tasks)
@@ -70,10 +71,11 @@ def harden(config: HardenConfig) -> None:
 
 
 def harden_task(task: Task, config: HardenConfig, mutate: Mutate = mutants.mutants) -> Verdict:
+    """Tries mutants, known cheats and harmless rewrites on one task, and adds cases if it has `cases`."""
     if not task.has_solution:
         return Verdict(task.id, reason="no_solution: there is nothing to make mutants of")
     verifier, started = Verifier(task, config.sandbox), time.monotonic()
-    if (grade := verifier.judge(verifier.solution(), verifier.reference())).reward < 1:
+    if (grade := verifier.grade_solution()).reward < 1:
         return Verdict(task.id, reason=f"solution_fails: {grade.reason}")
     if task.cases and time.monotonic() - started > _SLOW_S:
         return Verdict(task.id, task, f"too_slow: not attacked, since its solution takes over {_SLOW_S} s")
@@ -89,13 +91,13 @@ def _attack(task: Task, verifier: Verifier, config: HardenConfig, mutate: Mutate
     start = _start(task, solution, config.sandbox)
     rng = random.Random(f"{config.seed} {task.id}")
     most = config.mutants if task.cases else config.suite_mutants
-    bugs = list(itertools.islice(solution_bugs(start, solution, mutate, rng), most))
+    bugs = list(itertools.islice(mutants.solution_mutants(start, solution, mutate, rng), most))
     versions = [{path: bug.text} for path, bug in bugs]
     shortcuts = list(attacks.shortcuts(task, start, solution))
 
     hardened = task
     if task.cases:
-        # A shortcut is laid over the start, and a bench's versions over the solution.
+        # A shortcut changes the starting files, but versions are applied to the solution, so undo that first.
         undone = {path: start.get(path, "") for path, text in solution.items() if text is not None}
         versions += [undone | files for _, files in shortcuts]
         hardened, survived, survive = _add_cases(task, whole, versions, config, rng)
@@ -120,7 +122,10 @@ def _attack(task: Task, verifier: Verifier, config: HardenConfig, mutate: Mutate
         faults.append(f"too_strict: it fails a harmless rewrite: {', '.join(refused)}")
     if left := [bug for i, bug in enumerate(bugs) if i in survive]:
         found = f"survivors: {len(left)} of {len(bugs)} mutants pass, such as {_describe(*left[0])}"
-        (faults if config.is_weak(len(left), len(bugs)) else remarks).append(found)
+        if config.is_weak(len(left), len(bugs)):
+            faults.append(found)
+        else:
+            remarks.append(found)
     if not any(path.endswith(".py") for path in solution):
         remarks.append("not_python: no mutants, constants, tables of examples or rewritten code were tried")
     counts = {
@@ -133,7 +138,7 @@ def _attack(task: Task, verifier: Verifier, config: HardenConfig, mutate: Mutate
 
 
 def _edited(solution: Submission, files: Changes) -> Submission:
-    """Each file keeps the mode that the solution gives it."""
+    """The solution with these files replaced. Each keeps the mode that the solution gives it."""
     nodes = {path: old for path, old in solution.items() if isinstance(old, Node)}
     return {**solution, **{p: as_node(new, nodes[p]) if p in nodes else new for p, new in files.items()}}
 
@@ -144,33 +149,23 @@ def _describe(path: str, bug: Mutant) -> str:
 
 
 def _start(task: Task, solution: Changes, config: SandboxConfig) -> Mapping[str, str]:
+    """The starting text of the files that the solution changes."""
     if not (task.image or task.files_patch):
         return {path: task.files[path] for path in solution if path in task.files}
     with at_start(config, task) as sandbox:
         return originals(sandbox, solution)
 
 
-def solution_bugs(
-    start: Mapping[str, str], solution: Changes, mutate: Mutate, rng: random.Random
-) -> Iterator[tuple[str, Mutant]]:
-    """Mutants of what the solution changes, with the files taking turns."""
-    streams = [
-        zip(itertools.repeat(path), mutants.draw(mutate(text, start.get(path, "")), rng))
-        for path, text in solution.items()
-        if text and path.endswith(".py") and file_roles.is_source(path)
-    ]
-    return (bug for turn in itertools.zip_longest(*streams) for bug in turn if bug)
-
-
 def _add_cases(
     task: Task, solution: Submission, versions: list[dict[str, str]], config: HardenConfig, rng: random.Random
 ) -> tuple[Task, set[int], set[int]]:
-    """The task with its new cases, and which versions pass it without and with them."""
-    bench = Bench(task, solution, config.sandbox)
-    survivors = [i for i, passes in enumerate(bench.passing(versions)) if passes]
-    wanted = range(min(config.min_cases - len(task.cases), config.max_new_cases), config.max_new_cases + 1)
-    if config.max_new_cases and (survivors or wanted.start > 0):
-        cases, caught = bench.witnesses([versions[i] for i in survivors], config.inputs, wanted, rng)
+    """Returns the task with new cases, the versions that passed before, and those that still pass."""
+    generator = CaseGenerator(task, solution, config.sandbox)
+    survivors = [i for i, passes in enumerate(generator.passing(versions)) if passes]
+    most = config.max_new_cases
+    least = min(config.min_cases - len(task.cases), most)
+    if most and (survivors or least > 0):
+        cases, caught = generator.new_cases([versions[i] for i in survivors], config.inputs, least, most, rng)
         hardened = dataclasses.replace(task, cases=(*task.cases, *cases))
         # The grader has the last word: the solution may keep state from one call to the next.
         if cases and Verifier(hardened, config.sandbox).grade(solution).reward:

@@ -28,7 +28,7 @@ _MAX_CHARACTERS = 2000  # a longer input is no start for a small one
 def derive(
     known: Sequence[Args], hints: Hints, count: int, rng: random.Random, starts: Sequence[Args] = ()
 ) -> list[Args]:
-    """Up to `count` new argument tuples that are like the known ones. `starts` are varied too."""
+    """Up to `count` new argument tuples, made by varying the `known` ones and any `starts`."""
     found: list[Args] = []
     lengths = sorted({len(args) for args in known} - {0})
     for length in lengths:
@@ -57,12 +57,14 @@ def _resized(items: Any, size: int) -> Any:
 
 
 class _Varier:
+    """Makes random changes to arguments, in keeping with a domain."""
+
     def __init__(self, domain: Domain, rng: random.Random) -> None:
         self._domain, self._rng = domain, rng
         self._numbers: list[int] = []  # those in the arguments at hand: equal values and sums make edge cases
 
     def vary(self, args: Args, changes: int) -> Args:
-        """Changes some arguments, and mends those that go with them."""
+        """Changes some arguments, and then corrects those that depend on them, such as a length."""
         rng, new = self._rng, list(args)
         for i in rng.choices(range(len(new)), k=changes):
             self._numbers = [value for _, value in slots(new, ()) if type(value) is int]

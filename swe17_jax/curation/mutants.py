@@ -7,11 +7,12 @@ import dataclasses
 import itertools
 import random
 import re
-from collections.abc import Callable, Hashable, Iterable, Iterator
+from collections.abc import Callable, Hashable, Iterable, Iterator, Mapping
 from typing import Any, TypeVar
 
-from swe17_jax.grading import syntax
+from swe17_jax.grading import file_roles, syntax
 from swe17_jax.grading.syntax import SCOPES, Function, changed_units
+from swe17_jax.records import Changes
 
 T = TypeVar("T")
 _Edit = tuple[str, int, int, str]  # the operator, a stretch of bytes, and what replaces it
@@ -39,6 +40,8 @@ _BETWEEN_OPERANDS = re.compile(rb"(?:[\s()\\]|#[^\r\n]*)*(not in|is not|[a-z]+|[
 
 @dataclasses.dataclass(frozen=True)
 class Mutant:
+    """One small bug: a stretch of a file, and the text that replaces it."""
+
     source: str = dataclasses.field(repr=False)  # the file without the bug
     function: str  # "name" or "Class.name"; empty outside functions
     line: int
@@ -49,12 +52,17 @@ class Mutant:
 
     @property
     def text(self) -> str:
+        """The whole file with the bug in it."""
         data = self.source.encode()
         return (data[: self.start] + self.replacement.encode() + data[self.end :]).decode(errors="replace")
 
 
+# Takes a file's text and its earlier version, as `mutants` does.
+Mutate = Callable[[str, str], list[Mutant]]
+
+
 def mutants(source: str, before: str = "") -> list[Mutant]:
-    """Those of the units that differ from `before`. A few may not parse, which `draw` finds out."""
+    """Every mutant of the code that differs from `before`. A few may not parse, and `draw` skips those."""
     tree = syntax.parse(source)
     try:
         return _mutants(source, tree, before) if tree else []
@@ -77,17 +85,30 @@ def _mutants(source: str, tree: ast.Module, before: str) -> list[Mutant]:
 
 
 def draw(found: Iterable[Mutant], rng: random.Random) -> Iterator[Mutant]:
-    """The distinct ones that parse, with the functions taking turns, and the operators within each."""
+    """Yields distinct mutants that parse, in a random order that is spread over functions and operators."""
     by_operator = in_turns(sorted(found, key=lambda _: rng.random()), lambda m: (m.function, m.operator))
     seen = set()
     for mutant in in_turns(by_operator, lambda m: m.function):
-        if hash(text := mutant.text) not in seen and syntax.parse(text):
+        text = mutant.text
+        if hash(text) not in seen and syntax.parse(text):
             seen.add(hash(text))
             yield mutant
 
 
+def solution_mutants(
+    start: Mapping[str, str], solution: Changes, mutate: Mutate, rng: random.Random
+) -> Iterator[tuple[str, Mutant]]:
+    """Yields mutants of what a solution changes, each with its path, from each file in turn."""
+    streams = [
+        zip(itertools.repeat(path), draw(mutate(text, start.get(path, "")), rng))
+        for path, text in solution.items()
+        if text and file_roles.is_python_source(path)
+    ]
+    return (bug for turn in itertools.zip_longest(*streams) for bug in turn if bug)
+
+
 def in_turns(items: Iterable[T], key: Callable[[T], Hashable]) -> list[T]:
-    """The first item of each key, then the second of each, and so on."""
+    """Interleaves items by key: the first item of each key, then the second of each, and so on."""
     turns: dict[Hashable, Iterator[int]] = collections.defaultdict(itertools.count)
     return sorted(items, key=lambda item: next(turns[key(item)]))
 
@@ -122,10 +143,14 @@ def _code(unit: ast.AST) -> Iterator[ast.AST]:
 
 
 class _Editor:
+    """Lists the edits that can be made to each node of one file."""
+
     def __init__(self, source: str) -> None:
         self._data = source.encode()
         self._starts = [0, *itertools.accumulate(map(len, self._data.splitlines(keepends=True)))]
-        self._starts[0] = 3 * source.startswith("\ufeff")
+        self._starts[0] = (
+            3 if source.startswith("\ufeff") else 0
+        )  # the parser does not count a byte order mark
 
     def edits(self, node: ast.AST, variables: list[str]) -> Iterator[_Edit]:
         yield from self._symbols(node)
@@ -202,10 +227,9 @@ class _Editor:
                 yield from (("omission", node, text(operand)) for operand in (left, right))
             case ast.If(test) | ast.IfExp(test) if isinstance(test, ast.Name | ast.Attribute | ast.Call):
                 yield "logic", test, f"not {text(test)}"
-            case ast.For(_, items) | ast.comprehension(_, items) if isinstance(
-                items, ast.Name | ast.Attribute
-            ):
-                yield from (("bound", items, f"{text(items)}[{part}]") for part in ("1:", ":-1"))
+            case ast.For(_, items) | ast.comprehension(_, items):
+                if isinstance(items, ast.Name | ast.Attribute):
+                    yield from (("bound", items, f"{text(items)}[{part}]") for part in ("1:", ":-1"))
             case ast.Call(ast.Attribute(owner), [], []):
                 yield "omission", node, text(owner)
             case ast.Call(_, [argument], []) if not isinstance(argument, ast.Starred | ast.GeneratorExp):

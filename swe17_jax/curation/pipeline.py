@@ -1,4 +1,4 @@
-"""What the steps of the task pipeline share: parallel work that resumes, and an output that is whole."""
+"""What every `swe17 tasks` step shares: judging tasks in parallel, resuming, and writing the output."""
 
 import collections
 import concurrent.futures
@@ -19,7 +19,7 @@ OUT_HELP = "The task file to write, gzipped if its name ends in .gz."
 
 @dataclasses.dataclass(frozen=True)
 class Verdict:
-    """What a step made of one task."""
+    """A step's decision on one task: to keep it, perhaps changed, or to drop it."""
 
     id: str
     task: Task | None = None  # None if it is dropped
@@ -29,13 +29,14 @@ class Verdict:
 
 
 def open_journal(out: str, settings: object) -> Journal:
+    """The journal that is kept beside the output file `out`."""
     return Journal(f"{out}.progress", settings)
 
 
 def judge_all(
     title: str, tasks: Sequence[Task], judge: Callable[[Task], Verdict], journal: Journal
 ) -> list[Verdict]:
-    """A verdict for each task, in order. Those in the journal are not judged again."""
+    """Calls `judge` on each task in parallel, unless the journal has its verdict. Returns them in order."""
 
     def attempt(task: Task) -> Verdict:
         try:
@@ -65,7 +66,7 @@ def judge_all(
 
 
 def conclude(verdicts: Sequence[Verdict], out: str, journal: Journal | None = None) -> None:
-    """Writes the tasks that are kept, and prints what became of the rest. Errors are raised after both."""
+    """Writes the tasks that are kept, and prints what became of the rest. Errors are raised afterwards."""
     kept = [verdict.task for verdict in verdicts if verdict.task]
     errors = [verdict for verdict in verdicts if verdict.error]
     if kept:
@@ -74,14 +75,15 @@ def conclude(verdicts: Sequence[Verdict], out: str, journal: Journal | None = No
         journal.remove()
     for verdict in verdicts:
         if verdict.reason:
-            action = "kept" if verdict.task else "left out" if verdict.error else "dropped"
-            print(
-                action, " ".join(f"{verdict.id}: {verdict.reason}".split()).encode("unicode_escape").decode()
-            )
-    causes = collections.Counter(v.reason.partition(":")[0] for v in verdicts if not v.task)
-    listing = ", ".join(f"{count} {cause}" for cause, count in causes.most_common())
-    place, why = f" in {out}" * bool(kept), f" ({listing})" * bool(causes)
-    print(f"Kept {len(kept)} of {len(verdicts)} tasks{place}{why}")
+            text = " ".join(f"{verdict.id}: {verdict.reason}".split())
+            print(_action(verdict), text.encode("unicode_escape").decode())
+    summary = f"Kept {len(kept)} of {len(verdicts)} tasks"
+    if kept:
+        summary += f" in {out}"
+    if causes := collections.Counter(v.reason.partition(":")[0] for v in verdicts if not v.task):
+        listing = ", ".join(f"{count} {cause}" for cause, count in causes.most_common())
+        summary += f" ({listing})"
+    print(summary)
     if errors:
         raise SandboxError(
             f"{len(errors)} tasks could not be judged on this machine; the same command tries them again. "
@@ -91,6 +93,7 @@ def conclude(verdicts: Sequence[Verdict], out: str, journal: Journal | None = No
 
 
 def totals(verdicts: Iterable[Verdict]) -> Mapping[str, float]:
+    """Sums the verdicts' `counts` by name."""
     summed: dict[str, float] = collections.defaultdict(int)
     for verdict in verdicts:
         for name, count in verdict.counts.items():
@@ -98,12 +101,22 @@ def totals(verdicts: Iterable[Verdict]) -> Mapping[str, float]:
     return summed
 
 
+def _action(verdict: Verdict) -> str:
+    if verdict.task:
+        return "kept"
+    return "left out" if verdict.error else "dropped"
+
+
 def _entry(task: Task, verdict: Verdict) -> dict[str, Any]:
-    row = verdict.task is task or (verdict.task and dump_task(verdict.task))
+    """A journal entry. Its "task" is True for an unchanged task, None for a dropped one, or the new row."""
+    row: object = None
+    if verdict.task:
+        row = True if verdict.task is task else dump_task(verdict.task)
     return {"task": row, "reason": verdict.reason, "counts": verdict.counts}
 
 
 def _restore(task: Task, entry: dict[str, Any]) -> Verdict:
-    row, repos = entry["task"], {task.repo.name: task.repo} if task.repo else {}
-    kept = task if row is True else parse_task(row, repos) if row else None
+    kept = task if entry["task"] is True else None
+    if isinstance(entry["task"], dict):
+        kept = parse_task(entry["task"], {task.repo.name: task.repo} if task.repo else {})
     return Verdict(task.id, kept, entry["reason"], entry["counts"])

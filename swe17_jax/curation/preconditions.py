@@ -1,6 +1,7 @@
-"""What a function's inputs and answers seem to obey: whatever holds for all of its known cases.
+"""Guesses a function's preconditions: the properties that hold for all of its known cases.
 
-A slot is a place in the arguments, such as the items of the first one. Its known values bound its new ones.
+A slot is a place in the arguments, such as the items of the first one. New values for a slot must be like its
+known values.
 """
 
 import ast
@@ -30,22 +31,27 @@ def _is_positive(number: float) -> bool:
 
 
 def is_binary(number: int) -> bool:
+    """Whether its decimal digits are all 0 or 1."""
     return set(str(number)) <= set("01")
 
 
 def is_sorted(items: Any) -> bool:
+    """Whether the items are in ascending order."""
     return list(items) == sorted(items)
 
 
 def is_descending(items: Any) -> bool:
+    """Whether the items are in descending order."""
     return is_sorted(items[::-1])
 
 
 def is_rectangular(rows: Any) -> bool:
+    """Whether it is a matrix whose rows all have one length."""
     return all(isinstance(row, _ROWS) for row in rows) and len(set(map(len, rows))) == 1
 
 
 def is_square(rows: Any) -> bool:
+    """Whether it is a matrix with as many rows as columns."""
     return is_rectangular(rows) and len(rows) == len(rows[0])
 
 
@@ -67,8 +73,13 @@ _OF_TEXT = (
     ),
 )
 _PROPERTIES: dict[type, Sequence[Callable[[Any], object]]] = {
-    **{int: (*_OF_NUMBERS, is_binary), float: _OF_NUMBERS, list: _OF_ROWS, tuple: _OF_ROWS},
-    **{str: _OF_TEXT, dict: (len,), set: (len,)},
+    int: (*_OF_NUMBERS, is_binary),
+    float: _OF_NUMBERS,
+    list: _OF_ROWS,
+    tuple: _OF_ROWS,
+    str: _OF_TEXT,
+    dict: (len,),
+    set: (len,),
 }
 # What a number may count in another argument.
 _SIZES = (len, lambda rows: len(rows) - 1, lambda rows: len(rows[0]), lambda rows: len(rows[0]) - 1)
@@ -91,6 +102,7 @@ class Hints:
 
 
 def find_hints(prompt: str, trees: Iterable[ast.AST], function: str) -> Hints:
+    """Collects hints about a function's inputs from the prompt and the solution's syntax trees."""
     numbers, letters, base_cases = [], "", set()
     for node in (node for tree in trees for node in ast.walk(tree)):
         match node:
@@ -106,12 +118,13 @@ def find_hints(prompt: str, trees: Iterable[ast.AST], function: str) -> Hints:
 
 
 def resembles(answer: Any, known: Sequence[Any]) -> bool:
-    """Whether an answer is of a known type, short, and free of floats that rounding decides."""
+    """Whether an answer is like the known ones in type and size, with no float so extreme as to be noise."""
     # A None or a -1 that no known answer shows is the solution's own way to say that there is none.
     numbers = [value for value in known if isinstance(value, int | float)]
     if isinstance(answer, int | float) and numbers:
         largest = max(_SMALL_ANSWER, *map(abs, numbers))
-        if not -largest * (min(numbers) < 0) <= answer <= largest:
+        smallest = -largest if min(numbers) < 0 else 0
+        if not smallest <= answer <= largest:
             return False
     kinds = {float if isinstance(value, int) else type(value) for value in known}
     floats = [abs(value) for _, value in slots(answer, ()) if isinstance(value, float | complex)]
@@ -123,6 +136,7 @@ def resembles(answer: Any, known: Sequence[Any]) -> bool:
 
 
 def holds(test: Callable[..., object], *values: Any) -> bool:
+    """Whether a property holds. It does not for values to which it cannot be applied."""
     try:
         return bool(test(*values))
     except (TypeError, ValueError, LookupError, OverflowError):
@@ -130,6 +144,7 @@ def holds(test: Callable[..., object], *values: Any) -> bool:
 
 
 def slots(value: Any, slot: Slot) -> Iterator[tuple[Slot, Any]]:
+    """Yields a value and everything inside it, each with its slot."""
     yield slot, value
     if isinstance(value, dict):
         for key, item in value.items():
@@ -175,6 +190,7 @@ class Domain:
         self.twins = always([lambda a, b: isinstance(a, SIZED) and len(a) == len(b)])
 
     def allows(self, args: Args) -> bool:
+        """Whether the arguments have every property that all the known ones have."""
         counts = {i for _, i, _ in self.counts}
         return all(holds(test, args[i], args[j]) for test, i, j in self._relations) and all(
             (slot, type(value)) in self.tests and all(holds(t, value) for t in self.tests[slot, type(value)])
@@ -187,10 +203,12 @@ class Domain:
         values = self.alike[slot, kind]
         tests = list(_PROPERTIES.get(kind, ()))
         if kind in (list, tuple):
-            # These are too often so by chance to count without a word in the prompt.
-            tests += [_is_distinct] * bool(_DISTINCT.search(self.hints.prompt))
+            # These often hold by chance, so they need some other sign, such as a word in the prompt.
+            if _DISTINCT.search(self.hints.prompt):
+                tests.append(_is_distinct)
             is_flat = all(isinstance(item, int | float) for value in values for item in value)
-            tests += [is_sorted, is_descending] * bool(is_flat or _SORTED.search(self.hints.prompt))
+            if is_flat or _SORTED.search(self.hints.prompt):
+                tests += [is_sorted, is_descending]
         if kind is int and len(slot) == 1 and 0 < max(values) < 10:
             tests.remove(is_binary)  # a lone 1 is no sign of binary digits
         if kind is int and len(slot) == 1 and slot[0] in self.hints.base_cases:
@@ -205,13 +223,15 @@ class Domain:
         if kind in (list, tuple, str, dict) and len(values) > 1:
             layout = _layout(values[0])
             # Lists of one length are often so by chance. Pairs, rows and dates are not.
-            is_fixed = (
-                layout != "a" and " " not in str(layout) if kind is str else kind is not list or len(slot) > 1
-            )
+            if kind is str:
+                is_fixed = layout != "a" and " " not in str(layout)
+            else:
+                is_fixed = kind is not list or len(slot) > 1
             if is_fixed and all(_layout(value) == layout for value in values):
                 yield lambda value: _layout(value) == layout
 
     def bounds(self, slot: Slot, kind: type) -> tuple[Any, Any]:
+        """The least and the greatest number that a slot may hold."""
         values = self.alike[slot, kind]
         high = max(*map(abs, values), _SMALL_ARGUMENT if len(slot) == 1 else 9)
-        return -high * (min(values) < 0), high
+        return (-high if min(values) < 0 else 0), high

@@ -1,4 +1,4 @@
-"""Reads a repository's folder as text files, without what no agent should see or no task can hold."""
+"""Reads a repository's text files, leaving out secrets, build outputs and whatever git ignores."""
 
 import codecs
 import contextlib
@@ -31,6 +31,7 @@ _TASKS = re.compile(r'\{"id": "[^"]*", "family": ')
 
 
 def read_tree(root: Path, max_mb: float) -> dict[str, str]:
+    """The text of each file under `root`, by path. Raises if there is more than `max_mb` of it."""
     require(root.is_dir(), f"{root} is not a folder")
     files: dict[str, str] = {}
     room = int(max_mb * 2**20)
@@ -63,7 +64,7 @@ def _text(path: Path, most: int) -> str | None:
 
 
 def _paths(root: Path) -> Iterator[str]:
-    """A level at a time, so that nothing under an ignored folder is even listed."""
+    """Yields the wanted files a level at a time, so that nothing under an ignored folder is even listed."""
     folders, seen = [""], 0
     with _ignore_rules(root) as ignored:
         while folders:
@@ -74,7 +75,7 @@ def _paths(root: Path) -> Iterator[str]:
                         seen += 1
                         require(seen <= _MAX_ENTRIES, f"{root} holds over {_MAX_ENTRIES:,} files and folders")
                         if _is_wanted(entry):
-                            level.append(folder + entry.name + "/" * entry.is_dir())
+                            level.append(folder + entry.name + ("/" if entry.is_dir() else ""))
             left_out = ignored([path.rstrip("/") for path in level])
             level = sorted(path for path in level if path.rstrip("/") not in left_out)
             folders = [path for path in level if path.endswith("/")]
@@ -94,7 +95,7 @@ def _is_wanted(entry: os.DirEntry[str]) -> bool:
 
 @contextlib.contextmanager
 def _ignore_rules(root: Path) -> Iterator[Callable[[list[str]], set[str]]]:
-    """Gives a function that picks the ignored ones among some paths."""
+    """Provides a function that returns those of some paths that git ignores."""
     is_checkout = (root / ".git").exists()
     # A source distribution holds generated files that its .gitignore names, such as _version.py.
     if not (is_checkout or ((root / ".gitignore").exists() and not (root / "PKG-INFO").exists())):

@@ -1,4 +1,4 @@
-"""Rewrites of a solution that change nothing that it does. A fair verifier passes them all."""
+"""Rewrites of a solution that do not change its behaviour. A fair verifier passes them all."""
 
 import ast
 from collections.abc import Callable, Iterator, Mapping
@@ -12,11 +12,11 @@ _REFLECTION = frozenset(("locals", "vars", "dir", "eval", "exec", "_getframe", "
 
 
 def rewrites(task: Task, start: Mapping[str, str], solution: Changes) -> Iterator[tuple[str, Changes]]:
-    """Each by name. `start` has the originals of the solution's files."""
+    """Yields each rewrite with its name. `start` has the originals of the solution's files."""
     python = {
         path: text
         for path, text in solution.items()
-        if text and path.endswith(".py") and file_roles.is_source(path) and syntax.parse(text)
+        if text and file_roles.is_python_source(path) and syntax.parse(text)
     }
 
     def edited(edit: Callable[[ast.Module, Function], bool]) -> dict[str, str]:
@@ -25,9 +25,10 @@ def rewrites(task: Task, start: Mapping[str, str], solution: Changes) -> Iterato
             tree = syntax.parse(text)
             assert tree
             changed = [node for _, node in changed_units(tree, start.get(path, ""))]
-            if sum(
+            edits = [
                 edit(tree, node) for node in changed if isinstance(node, Function) and not _reflects(node)
-            ):
+            ]
+            if any(edits):
                 found[path] = ast.unparse(ast.fix_missing_locations(tree)) + "\n"
         return found
 
@@ -71,7 +72,8 @@ def _rename_locals(tree: ast.Module, function: Function) -> bool:
     own: set[str] = set()
     waiting: list[ast.AST] = [*function.body]
     while waiting:
-        if isinstance(node := waiting.pop(), ast.Name) and isinstance(node.ctx, ast.Store):
+        node = waiting.pop()
+        if isinstance(node, ast.Name) and isinstance(node.ctx, ast.Store):
             own.add(node.id)
         elif not isinstance(node, SCOPES):
             waiting += ast.iter_child_nodes(node)
@@ -87,7 +89,7 @@ def _rename_locals(tree: ast.Module, function: Function) -> bool:
 def _extract_helper(tree: ast.Module, function: Function) -> bool:
     """Moves a plain function's body to a new one above it. A recursive one would need twice the stack."""
     helper = f"_do_{function.name}"
-    body = function.body[ast.get_docstring(function) is not None :]
+    body = function.body[:] if ast.get_docstring(function) is None else function.body[1:]
     if (
         not (body and function in tree.body and isinstance(function, ast.FunctionDef))
         or any(isinstance(node, ast.Yield | ast.YieldFrom) for node in ast.walk(function))

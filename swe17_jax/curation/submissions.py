@@ -1,15 +1,14 @@
 """`tasks grade`: grades files that were written elsewhere."""
 
-import collections
 import dataclasses
 import json
 from collections.abc import Mapping
 from typing import Any
 
 from swe17_jax.curation.journal import Journal
-from swe17_jax.errors import InputError, SandboxError, require
+from swe17_jax.errors import SandboxError, require
 from swe17_jax.grading.verifier import grade
-from swe17_jax.jsonl import read_jsonl
+from swe17_jax.jsonl import naming, read_jsonl
 from swe17_jax.options import option, section
 from swe17_jax.parallel import in_threads
 from swe17_jax.progress import bar
@@ -20,6 +19,8 @@ from swe17_jax.tasks.files import load_tasks
 
 @dataclasses.dataclass(frozen=True)
 class GradeConfig:
+    """The flags of `swe17 tasks grade`."""
+
     tasks: str = option("", "The task file.")
     submissions: str = option(
         "", 'JSON Lines of {"id", "files"}: the files changed, with null to delete one.'
@@ -28,15 +29,13 @@ class GradeConfig:
 
 
 def grade_file(config: GradeConfig) -> None:
-    """Prints a row for each submission, in order. Where the sandbox broke, its reward is null."""
+    """Prints a JSON row for each submission, in order. Its reward is null if the sandbox broke."""
     require(config.tasks and config.submissions, "give --tasks and --submissions")
     tasks = {task.id: task for task in load_tasks(config.tasks)}
     submissions = []
     for number, row in read_jsonl(config.submissions):
-        try:
+        with naming(f"{config.submissions}, line {number}"):
             submissions.append((row.get("id"), *_parse(row, tasks)))
-        except InputError as error:
-            raise InputError(f"{config.submissions}, line {number}: {error}") from None
     check_sandbox(config.sandbox, [task for _, task, _ in submissions])
     journal = Journal.in_cache(("grade", config))
 
@@ -52,17 +51,16 @@ def grade_file(config: GradeConfig) -> None:
                 result = {"reward": None, "reason": f"error: {error}", "detail": ""}
         return {"id": name, **result}
 
-    errors: collections.Counter[str] = collections.Counter()
+    errors = []
     with bar("Grading", len(submissions), unit="submission", leave=False) as progress:
         for result in in_threads(judge, submissions, usable_cores(), ahead=256):
             print(json.dumps(result), flush=True)
-            errors.update([result["reason"]] * (result["reward"] is None))
+            if result["reward"] is None:
+                errors.append(result["reason"])
             progress.update()
     journal.remove()
     if errors:
-        raise SandboxError(
-            f"{errors.total()} submissions have no reward; the first had an {next(iter(errors))}"
-        )
+        raise SandboxError(f"{len(errors)} submissions have no reward; the first had an {errors[0]}")
 
 
 def _parse(row: dict[str, Any], tasks: Mapping[str, Task]) -> tuple[Task, Changes]:

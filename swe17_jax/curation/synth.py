@@ -8,20 +8,18 @@ import math
 import random
 import re
 import time
-from collections.abc import Callable, Collection, Iterator, Mapping, Sequence
+from collections.abc import Callable, Collection, Iterator, Mapping
 from pathlib import Path
 
 import xxhash
 
 from swe17_jax.agent import functions
-from swe17_jax.curation import mutants, pipeline, synth_from_tasks
+from swe17_jax.curation import bug_reports, mutants, pipeline, synth_from_tasks
 from swe17_jax.curation.journal import Journal
 from swe17_jax.curation.pipeline import Verdict
 from swe17_jax.curation.repo_files import read_tree
 from swe17_jax.errors import InputError, require
 from swe17_jax.grading import file_roles, log_parsers
-from swe17_jax.grading.explanations import without_addresses
-from swe17_jax.grading.syntax import squeeze
 from swe17_jax.grading.trial import Trial
 from swe17_jax.grading.verifier import Verifier
 from swe17_jax.options import option, section
@@ -32,19 +30,18 @@ from swe17_jax.store.outputs import check_output
 from swe17_jax.tasks.files import load_tasks, make_repo, parse_task
 
 _CLEAN_RUNS = 3
-_SHOWN_FAILURES = 3
-_SHORT_MESSAGE = 80  # characters
-_TRIES_PER_TASK = 20  # tests that catch fewer bugs than this allows are not worth the wait
+_TRIES_PER_TASK = 20  # give up on tests that catch fewer than one bug in this many
 # Python that the tests do not import.
 _ASIDE = re.compile(
     r"(docs?|examples?|bench(marks?)?|scripts|tools)/|(.*/)?(setup|noxfile|versioneer|_?_version_?_?|__main__)\.py"
 )
 _TEST_MODULE = re.compile(r"(^|/)(test_[^/]*|[^/]*_test)\.py$")
-_PLACE = re.compile(r"""\.py["']?(:|, line )\d+""")
 
 
 @dataclasses.dataclass(frozen=True)
 class SynthConfig:
+    """The flags of `swe17 tasks synth`."""
+
     repo: str = option(
         "", "The folder of a Python repository that pytest tests: a checkout, or unpacked source."
     )
@@ -86,7 +83,7 @@ def _listed(flag: str) -> list[str]:
 
 
 def _matching(paths: Collection[str], patterns: str, flag: str) -> set[str]:
-    """All of them, if there is no pattern."""
+    """The paths that match any of the patterns, or all of them if there is no pattern."""
     found = {pattern: fnmatch.filter(paths, pattern) for pattern in _listed(patterns)}
     for pattern, matches in found.items():
         require(matches, f"--{flag}: {pattern!r} matches no such file")
@@ -94,6 +91,7 @@ def _matching(paths: Collection[str], patterns: str, flag: str) -> set[str]:
 
 
 def synth(config: SynthConfig) -> None:
+    """Plants bugs in `--repo` or in the solutions of `--tasks`, and writes the tasks."""
     require(bool(config.repo) != bool(config.tasks), "give one of --repo and --tasks")
     verdicts, journal = plant_in_repo(config) if config.repo else _from_tasks(config)
     pipeline.conclude(verdicts, config.out, journal)
@@ -114,6 +112,7 @@ def _from_tasks(config: SynthConfig) -> tuple[list[Verdict], Journal]:
 
 
 def plant_in_repo(config: SynthConfig) -> tuple[list[Verdict], Journal]:
+    """Tries bugs in a repository until its tests have caught enough. Returns a verdict for each bug."""
     check_output(config.out)
     root = Path(config.repo).expanduser().resolve()
     tree = read_tree(root, config.max_mb)
@@ -156,11 +155,7 @@ def _plant(
 
 def _sources(tree: Mapping[str, str]) -> dict[str, str]:
     """The files to plant bugs in. One that has a copy would have its fix in plain view."""
-    code = {
-        p: text
-        for p, text in tree.items()
-        if p.endswith(".py") and file_roles.is_source(p) and not _ASIDE.match(p)
-    }
+    code = {p: text for p, text in tree.items() if file_roles.is_python_source(p) and not _ASIDE.match(p)}
     return {
         p: text for p, text in code.items() if not any(text in t for other, t in tree.items() if other != p)
     }
@@ -198,7 +193,9 @@ def _cause(trial: Trial, config: SynthConfig) -> str:
         f"{test}: {error.strip().splitlines()[-1]}" for test, error in trial.errors.items() if error.strip()
     ]
     cause = f"{trial.failure or 'none passes'}: {errors[0] if errors else trial.output}"
-    return cause + "\n--sandbox.packages names a folder of its dependencies" * ("No module named" in cause)
+    if "No module named" in cause:
+        cause += "\n--sandbox.packages names a folder of its dependencies"
+    return cause
 
 
 def _is_wanted(bug: mutants.Mutant, config: SynthConfig) -> bool:
@@ -216,7 +213,7 @@ def _is_wanted(bug: mutants.Mutant, config: SynthConfig) -> bool:
 def _candidates(
     repo: Repo, sources: Mapping[str, str], timeout_s: float, config: SynthConfig
 ) -> Iterator[Task]:
-    """The functions of all files take turns. The prompts wait for the symptoms."""
+    """Yields a task for each bug, spread over the functions. `_judge` writes its prompt later."""
     name = repo.name.rpartition("@")[0]
     paths = {text: path for path, text in sources.items()}
     bugs = [bug for text in sources.values() for bug in mutants.mutants(text) if _is_wanted(bug, config)]
@@ -235,6 +232,7 @@ def _candidates(
 
 
 def _judge(task: Task, config: SandboxConfig, name_function: bool) -> Verdict:
+    """Keeps a bug if the test suite still runs and some tests fail, and writes the task's prompt."""
     trial = Verifier(task, config).run({})
     failed = log_parsers.unmet(task.expected, trial.results)
     if trial.failure == "timeout":
@@ -243,39 +241,5 @@ def _judge(task: Task, config: SandboxConfig, name_function: bool) -> Verdict:
         return Verdict(task.id, reason="breaks_suite: some tests are not even collected or run")
     if not failed:
         return Verdict(task.id, reason=f"not_caught: no test notices this bug in {task.family}")
-    # Different tests say more than one test with different parameters.
-    shown = mutants.in_turns(failed, lambda test: test.partition("[")[0])[:_SHOWN_FAILURES]
-    symptoms = [_symptom(task, test, trial.errors.get(test, "")) for test in shown]
-    prompt = _short_prompt(task, *symptoms[0]) if name_function else _prompt(task, len(failed), symptoms)
-    prompt = prompt.encode(errors="replace").decode()
+    prompt, shown = bug_reports.write(task, failed, trial.errors, name_function)
     return Verdict(task.id, dataclasses.replace(task, prompt=prompt, extra={"failing": shown}))
-
-
-def _symptom(task: Task, test: str, error: str) -> tuple[str, list[str]]:
-    """A test's name and the lines of its error, less whatever shows the place of the bug, or its fix."""
-    [(path, fixed)] = task.solution.items()
-    old, new = ({squeeze(line) for line in text.splitlines()} for text in (fixed, task.files[path]))
-
-    def is_telling(line: str) -> bool:
-        return bool(_PLACE.search(line)) or any(changed in squeeze(line) for changed in old ^ new if changed)
-
-    lines = without_addresses(error).splitlines()
-    name = test.partition("[")[0] if is_telling(test) else test[:200]
-    return name, [line for line in lines if line.strip() and not is_telling(line)]
-
-
-def _prompt(task: Task, failed: int, symptoms: Sequence[tuple[str, list[str]]]) -> str:
-    lines = [
-        "There is a bug in this repository. Find it and fix it in the source code.",
-        "",
-        f"It makes {failed} of the {len(task.expected)} tests fail, among them:",
-    ]
-    for test, error in symptoms:
-        lines += ["", test, *(f"    {line}" for line in error)]
-    return "\n".join(lines)
-
-
-def _short_prompt(task: Task, test: str, error: Sequence[str]) -> str:
-    function, test = task.family.rpartition(":")[2], test.partition("[")[0].rpartition("::")[2]
-    cause = f": {error[0][:_SHORT_MESSAGE]}" if error else "."
-    return f"Fix the bug in `{function}`. It makes {test} fail{cause}"

@@ -1,4 +1,4 @@
-"""`tasks synth --tasks`: makes repair tasks by planting bugs in the solutions of other tasks."""
+"""`tasks synth --tasks`: makes bug-fixing tasks by planting bugs in the solutions of other tasks."""
 
 import collections
 import random
@@ -7,7 +7,6 @@ from collections.abc import Iterator, Sequence
 import xxhash
 
 from swe17_jax.curation import mutants
-from swe17_jax.curation.harden import solution_bugs
 from swe17_jax.curation.pipeline import Verdict
 from swe17_jax.grading.verifier import Verifier
 from swe17_jax.records import Task
@@ -18,7 +17,7 @@ _ASK = "The workspace holds an attempt at this, with a bug in it. Find the bug a
 
 
 def obstacle(task: Task) -> str:
-    """Why no bug can be planted in the task, or nothing."""
+    """Why no bug can be planted in the task, or an empty string if one can."""
     if task.files_patch or task.solution_patch or task.solution_command:
         return "patched: its start or its solution is a patch or a script, not files"
     if not any(path.endswith(".py") for path in task.solution):
@@ -27,7 +26,7 @@ def obstacle(task: Task) -> str:
 
 
 def candidates(tasks: Sequence[Task], seed: int) -> Iterator[Task]:
-    """The tasks take turns. One is not parsed before its turn, as a few of many may be wanted."""
+    """Yields tasks with a planted bug, from each source task in turn. Each is made only when it is needed."""
     shuffled = random.Random(seed).sample(tasks, len(tasks))
     waiting = collections.deque(_variants(task, seed) for task in shuffled)
     while waiting:
@@ -38,12 +37,13 @@ def candidates(tasks: Sequence[Task], seed: int) -> Iterator[Task]:
 
 
 def judge(task: Task, config: SandboxConfig) -> Verdict:
+    """Keeps a candidate if its tests catch the bug in time, and pass once it is fixed."""
     verifier = Verifier(task, config)
     if (start := verifier.grade({})).reward:
         return Verdict(task.id, reason="not_caught: the verifier does not notice this bug")
     if start.reason == "timeout":
         return Verdict(task.id, reason="timeout: the tests do not end")
-    if not (fixed := verifier.judge(task.solution, verifier.reference())).reward:
+    if not (fixed := verifier.grade_solution()).reward:
         return Verdict(task.id, reason=f"solution_fails: {fixed.reason}")
     return Verdict(task.id, task)
 
@@ -51,7 +51,7 @@ def judge(task: Task, config: SandboxConfig) -> Verdict:
 def _variants(task: Task, seed: int) -> Iterator[Task]:
     row, repos = dump_task(task), {task.repo.name: task.repo} if task.repo else {}
     rng = random.Random(f"{seed} {task.id}")
-    for path, bug in solution_bugs(task.files, task.solution, mutants.mutants, rng):
+    for path, bug in mutants.solution_mutants(task.files, task.solution, mutants.mutants, rng):
         planted = {
             "id": f"{task.id}-{xxhash.xxh3_64_hexdigest(f'{path} {bug.text}'.encode())[:12]}",
             "family": task.family or task.id,  # so that it is held out with its source

@@ -17,6 +17,7 @@ _RUN = re.compile(
     r"(?:(?:python[\d.]*|node|ruby|perl|php|(?:ba)?sh|source|\.)(?: -\S+)*+ |\./)"
     r"([\w./-]++)(?:[^;&|>\n]|2>&1)*+(?=$|[;&\n]|\|\|)"
 )
+# Text that checks a result, and the name of a script that does.
 CHECKS = re.compile(r"[Aa]ssert|\bexpect\(|not ok\b|\bFAIL|\b(?:unittest|pytest)\b")
 CHECKER_NAME = re.compile(r"(?:\b|_)(?:tests?|check|verify|grade|ci|spec)(?:\b|_)")
 _SCRIPTS_DEEP = 3  # how far to follow scripts that run other scripts
@@ -47,7 +48,7 @@ def follow_command(
             is_runner = file_roles.is_build_file(path, words) or file_roles.runs_scripts(path, words)
             if task.has_solution:
                 gives_verdict = basename(path) in run or is_shell or (checks and basename(path) in words)
-            else:  # the program that the command runs may as well be the one to fix
+            else:  # the program that the command runs could also be the one to fix
                 has_subject = any(file_roles.is_code(other) and other != path for other in files)
                 gives_verdict = basename(path) in run and (checks or (is_shell and has_subject))
             if is_runner or gives_verdict or (checks and CHECKER_NAME.search(module_name(path))):

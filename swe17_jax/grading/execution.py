@@ -8,16 +8,9 @@ from collections.abc import Callable, Hashable, Sequence
 from typing import Any, TypeVar
 
 from swe17_jax.errors import BrokenTask, InputError, SandboxError
-from swe17_jax.grading import (
-    calls,
-    cheats,
-    explanations,
-    guard_launcher,
-    log_parsers,
-    overlay,
-    suites,
-)
+from swe17_jax.grading import calls, cheats, explanations, log_parsers, overlay, suites
 from swe17_jax.grading.dependencies import missing_dependency
+from swe17_jax.grading.guard_launcher import HID
 from swe17_jax.grading.guard_settings import Scope
 from swe17_jax.grading.trial import Trial
 from swe17_jax.protocols import Sandbox
@@ -186,6 +179,4 @@ def _was_disturbed(trial: Trial) -> bool:
     """Whether tests may have failed only because the guard hid their text, or instrumented them."""
     all_passed = trial.results and all(trial.results.values()) and not (trial.failure or trial.exit_code)
     said = [trial.output, *trial.errors.values()]
-    return not all_passed and (
-        guard_launcher.HID in trial.findings or any("__swe17_" in text for text in said)
-    )
+    return not all_passed and (HID in trial.findings or any("__swe17_" in text for text in said))

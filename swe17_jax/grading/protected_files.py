@@ -226,7 +226,7 @@ class ProtectedFiles:
 
     def _is_data(self, path: str) -> bool:
         """Whether it is a data file that the tests read."""
-        # Without a solution, a file that the tests read may as well be the one to change.
+        # Without a solution, a file that the tests read could also be the one to change.
         if not (self._task.has_solution or _TEST_DATA.search(path.lower())):
             return False
         words = frozenset(self._named_by_tests | self._command_words)

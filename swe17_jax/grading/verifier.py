@@ -5,12 +5,7 @@ import threading
 from collections.abc import Sequence
 
 from swe17_jax.errors import BrokenTask
-from swe17_jax.grading import (
-    cheats,
-    explanations,
-    log_parsers,
-    syntax,
-)
+from swe17_jax.grading import cheats, explanations, log_parsers, syntax
 from swe17_jax.grading.dependencies import is_submissions_fault, missing_dependency
 from swe17_jax.grading.execution import Executor
 from swe17_jax.grading.guard_launcher import CRASH, HID, READ, UNFINISHED

@@ -1,7 +1,6 @@
 """The task file format: JSON Lines, one task a line. docs/tasks.md describes the fields."""
 
 import collections
-import contextlib
 import dataclasses
 import io
 import json
@@ -17,7 +16,7 @@ from swe17_jax.jsonl import naming, parse_jsonl, read_jsonl
 from swe17_jax.records import Repo, Task
 from swe17_jax.sandbox import check_files
 from swe17_jax.sandbox.config import MAX_COMMAND_BYTES
-from swe17_jax.tasks.values import dump_case, parse_cases, text_of
+from swe17_jax.tasks.values import decode_cell, dump_case, parse_cases, text_of
 
 # What a task's `report` may be. `grading.log_parsers` has a parser for each.
 REPORT_FORMATS = (
@@ -28,16 +27,17 @@ _TEXTS = (
     *("report", "report_file", "image", "workdir"),
     *("files_patch", "solution_patch", "tests_patch", "solution_command"),
 )
-_LIMITS = {"timeout_s": (float, 86_400), "memory_mb": (int, 1 << 24)}
+_LIMITS = {"timeout_s": (float, 86_400), "memory_mb": (int, 1 << 24)}  # the type and the largest value
 _FIELDS = {field.name for field in dataclasses.fields(Task)} - {"extra"}
 
 
 def load_tasks(path: str | os.PathLike[str]) -> list[Task]:
+    """Reads and checks a task file, which is gzipped if its name ends in .gz."""
     return _distinct_tasks(read_jsonl(path), os.fspath(path))
 
 
 def parse_tasks(data: bytes, source: str) -> list[Task]:
-    """The inverse of `dump_tasks`. Messages call the data `source`."""
+    """The inverse of `dump_tasks`. `source` names the data in error messages."""
     return _distinct_tasks(parse_jsonl(io.BytesIO(data), source), source)
 
 
@@ -48,13 +48,18 @@ def dump_tasks(tasks: Iterable[Task]) -> bytes:
         row = dump_task(task)
         if (repo := task.repo) and repo.name not in written:
             written.add(repo.name)
-            row["repo"] = {"name": repo.name, **_dump_repo(repo.files, repo.tests, repo.expected)}
+            row["repo"] = {
+                "name": repo.name,
+                "files": dict(sorted(repo.files.items())),
+                "tests": dict(sorted(repo.tests.items())),
+                "expected": repo.expected,
+            }
         lines.append(json.dumps(row) + "\n")
     return "".join(lines).encode()
 
 
 def dump_task(task: Task) -> dict[str, Any]:
-    """The inverse of `parse_task`. It names the task's repository, and leaves out what that holds."""
+    """The inverse of `parse_task`. The row names the task's repository, and omits the shared files."""
     repo = task.repo or Repo("", {}, {}, ())
 
     def own(files: Mapping[str, str], shared: Mapping[str, str]) -> dict[str, str]:
@@ -81,13 +86,13 @@ def dump_task(task: Task) -> dict[str, Any]:
 
 
 def make_repo(name: str, files: Mapping[str, str], tests: Mapping[str, str], expected: Sequence[str]) -> Repo:
-    """Named by its contents too, so that task files can be joined."""
+    """A repository for tasks to share. Its name includes a hash, so task files can be concatenated."""
     repo = Repo(name, files, tests, tuple(expected))
     return dataclasses.replace(repo, name=f"{name}@{repo.digest}")
 
 
 def hold_out(tasks: Sequence[Task], fraction: float = 0.2) -> tuple[list[Task], list[Task]]:
-    """Training and held-out tasks. A family stays together, and keeps its side as the file grows."""
+    """Splits tasks into training and held-out ones. A family stays together, on a side fixed by its hash."""
     require(0 < fraction < 1, f"the held-out fraction is {fraction}, not between 0 and 1")
     hashes = [xxhash.xxh3_64_intdigest((task.family or task.id).encode()) for task in tasks]
     require(
@@ -101,9 +106,9 @@ def hold_out(tasks: Sequence[Task], fraction: float = 0.2) -> tuple[list[Task], 
 
 
 def parse_task(row: dict[str, Any], repos: Mapping[str, Repo] | None = None) -> Task:
-    """Checks one row. A null field counts as absent, as in rows exported from a table."""
+    """Checks one row and makes it a task. A null field counts as absent, as in rows exported from a table."""
     task_id = _name(row.get("id"), "id")
-    try:
+    with naming(f"task {task_id[:80]!r}"):
         require(task_id.strip(), "'id' is blank")
         prompt = text_of(row.get("prompt"), "prompt")
         require(prompt.strip(), "'prompt' is blank")
@@ -114,10 +119,10 @@ def parse_task(row: dict[str, Any], repos: Mapping[str, Repo] | None = None) -> 
             check_files(files | layer)
         check_files(files)
         repo = _find_repo(row.get("repo"), repos or {})
-        given = (name for name in (*_TEXTS, *_LIMITS) if row.get(name) is not None)
         others: dict[str, Any] = {
-            name: (text_of if name in _TEXTS else _limit)(row[name], name) for name in given
+            name: text_of(row[name], name) for name in _TEXTS if row.get(name) is not None
         }
+        others |= {name: _limit(row[name], name) for name in _LIMITS if row.get(name) is not None}
         task = Task(
             task_id,
             prompt,
@@ -134,14 +139,12 @@ def parse_task(row: dict[str, Any], repos: Mapping[str, Repo] | None = None) -> 
         )
         _check_verifier(task, row)
         return task
-    except InputError as error:
-        raise InputError(f"task {task_id[:80]!r}: {error}") from None
 
 
 def _check_verifier(task: Task, row: dict[str, Any]) -> None:
     if not (task.cases or task.tests or task.command):
-        empty = [field for field in ("cases", "tests", "command") if row.get(field) is not None]
-        require(not empty, f"{''.join(empty[:1])!r} is empty, so any answer would pass")
+        for field in ("cases", "tests", "command"):
+            require(row.get(field) is None, f"{field!r} is empty, so any answer would pass")
         raise InputError("it has no verifier: give 'cases', 'tests' or 'command'")
     require(
         not (task.cases and (task.tests or task.command)),
@@ -162,7 +165,7 @@ def _check_verifier(task: Task, row: dict[str, Any]) -> None:
 
 
 def parse_task_rows(rows: Iterable[tuple[int, dict[str, Any]]], source: str) -> dict[int, Task]:
-    """By line number, in order."""
+    """Parses numbered rows, which may share repositories. Returns the tasks by line number, in order."""
     tasks: dict[int, Task] = {}
     repos: dict[str, Repo] = {}
     waiting = []  # in a shuffled file, a repository may come after its tasks
@@ -189,10 +192,6 @@ def _distinct_tasks(rows: Iterable[tuple[int, dict[str, Any]]], source: str) -> 
             first = lines.setdefault(task.id, number)
             require(first == number, f"duplicate id {task.id[:80]!r}, first used on line {first}")
     return list(tasks.values())
-
-
-def _dump_repo(files: Mapping[str, str], tests: Mapping[str, str], expected: Sequence[str]) -> dict[str, Any]:
-    return {"files": dict(sorted(files.items())), "tests": dict(sorted(tests.items())), "expected": expected}
 
 
 def _parse_repo(row: dict[str, Any]) -> Repo:
@@ -222,11 +221,7 @@ def _files(row: dict[str, Any], field: str) -> dict[str, str]:
 
 
 def _list(row: dict[str, Any], field: str) -> list[Any]:
-    """Tables often store a list as its JSON."""
-    value: Any = [] if row.get(field) is None else row[field]
-    if isinstance(value, str):
-        with contextlib.suppress(ValueError, RecursionError):
-            value = json.loads(value)
+    value = [] if row.get(field) is None else decode_cell(row[field])
     require(isinstance(value, list), f"{field!r} must be a list, not {type(value).__name__}")
     return value
 

@@ -1,9 +1,12 @@
-"""Cases and their plain values, as a task file spells them."""
+"""Reads and writes the values in a task file: text, and cases with their arguments and expected results."""
 
 import ast
+import contextlib
+import json
 from typing import Any
 
 from swe17_jax.errors import InputError, require
+from swe17_jax.jsonl import naming
 from swe17_jax.records import Case
 
 MAX_DEPTH = 50
@@ -11,20 +14,27 @@ _CASE_FIELDS = ("function", "args", "args_literal", "expect", "expect_literal")
 
 
 def text_of(value: Any, field: str) -> str:
+    """Returns the value if it is text that can be stored, or raises an error that names the field."""
     require(value is not None, f"{field!r} is missing")
     require(isinstance(value, str), f"{field!r} must be text, not {type(value).__name__}")
     _check_plain(value, field)
     return value
 
 
-def parse_cases(rows: Any) -> tuple[Case, ...]:
-    require(isinstance(rows, list), f"'cases' must be a list, not {type(rows).__name__}")
+def decode_cell(value: Any) -> Any:
+    """Decodes text that is JSON, which is how tables often store a list. Anything else is returned as is."""
+    if isinstance(value, str):
+        with contextlib.suppress(ValueError, RecursionError):
+            return json.loads(value)
+    return value
+
+
+def parse_cases(rows: list[Any]) -> tuple[Case, ...]:
+    """Checks the rows of a task's `cases` field, and makes them cases."""
     cases = []
     for number, row in enumerate(rows, 1):
-        try:
+        with naming(f"case {number}"):
             cases.append(_case(row))
-        except InputError as error:
-            raise InputError(f"case {number}: {error}") from None
     return tuple(cases)
 
 
@@ -79,28 +89,24 @@ def _check_plain(value: Any, field: str, depth: int = 0) -> None:
 
 
 def dump_case(case: Case) -> dict[str, Any]:
+    """A case as a row of a task file. A value that JSON cannot hold is written as a Python literal."""
     args = list(case.args)
-    return {
-        "function": case.function,
-        **({"args": args} if is_json(args) else {"args_literal": literal(args)}),
-        **(
-            {"expect": case.expect}
-            if is_json(case.expect) and not case.literal
-            else {"expect_literal": literal(case.expect)}
-        ),
-    }
+    given = {"args": args} if _is_json(args) else {"args_literal": literal(args)}
+    if _is_json(case.expect) and not case.literal:
+        return {"function": case.function, **given, "expect": case.expect}
+    return {"function": case.function, **given, "expect_literal": literal(case.expect)}
 
 
-def is_json(value: Any) -> bool:
+def _is_json(value: Any) -> bool:
     if isinstance(value, dict):
-        return all(isinstance(key, str) and is_json(item) for key, item in value.items())
+        return all(isinstance(key, str) and _is_json(item) for key, item in value.items())
     if isinstance(value, list):
-        return all(map(is_json, value))
+        return all(map(_is_json, value))
     return value is None or isinstance(value, str | int | float)
 
 
 def literal(value: Any) -> str:
-    """Like ascii(), but sets are sorted and infinities can be read back. A dict's order is part of it."""
+    """A Python literal for a value. Unlike `ascii`, it sorts sets and writes infinities that parse."""
     if isinstance(value, dict):
         return "{" + ", ".join(f"{literal(key)}: {literal(item)}" for key, item in value.items()) + "}"
     if isinstance(value, set | frozenset):

@@ -4,7 +4,7 @@ import random
 import pytest
 
 from swe17_jax.curation import attacks
-from swe17_jax.curation.case_generation import Bench
+from swe17_jax.curation.case_generation import CaseGenerator
 from swe17_jax.curation.harden import HardenConfig, harden, harden_task
 from swe17_jax.errors import InputError
 from swe17_jax.grading.verifier import grade
@@ -79,13 +79,13 @@ def test_a_constant_and_a_table_of_the_examples_are_stopped_by_new_cases():
 )
 def test_no_case_rests_on_chance_order_long_work_or_an_error(body, known, is_fair):
     task = make(f"def f(a):\n    {body}\n", known)
-    cases, _ = Bench(task, task.solution, SANDBOX).witnesses([], 40, range(40, 41), random.Random(0))
+    cases, _ = CaseGenerator(task, task.solution, SANDBOX).new_cases([], 40, 40, 40, random.Random(0))
     assert cases and [case for case in cases if not is_fair(*case.args)] == []
 
 
 def test_a_rare_path_gets_a_case_though_its_answers_are_common():
     task = make("def f(a):\n    if a % 23 == 0:\n        return 1\n    return a % 2\n", ([3], 1), ([8], 0))
-    cases, _ = Bench(task, task.solution, SANDBOX).witnesses([], 300, range(2, 3), random.Random(0))
+    cases, _ = CaseGenerator(task, task.solution, SANDBOX).new_cases([], 300, 2, 2, random.Random(0))
     assert sorted(case.args[0] % 23 == 0 for case in cases) == [False, True]
 
 
@@ -107,7 +107,7 @@ def test_a_version_that_hangs_or_exits_does_not_touch_the_next():
         "return (*a, 1)": True,
     }
     versions = [{"m.py": f"def f(a):\n    {body}\n"} for body in bodies]
-    assert Bench(task, task.solution, SANDBOX).passing(versions) == list(bodies.values())
+    assert CaseGenerator(task, task.solution, SANDBOX).passing(versions) == list(bodies.values())
 
 
 def test_a_task_with_too_many_survivors_is_dropped_or_only_reported():

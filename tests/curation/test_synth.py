@@ -3,6 +3,7 @@ import subprocess
 
 import pytest
 
+from swe17_jax.curation import bug_reports
 from swe17_jax.curation import synth as synthesis
 from swe17_jax.curation.check import check_task
 from swe17_jax.curation.repo_files import read_tree
@@ -74,7 +75,7 @@ def test_a_flaky_test_is_not_expected_and_an_interrupted_run_resumes(tmp_path, m
 def test_a_prompt_shows_neither_the_changed_line_nor_its_place():
     task = Task("t", "-", {"m.py": "x = 1\nreturn a - b\n"}, {"m.py": "x = 1\nreturn a + b\n"})
     message = 'assert 3 == 1\n  return a-b\nFile "m.py", line 2\nm.py:2: warning\n<A at 0x7f0123456789>'
-    prompt = synthesis._prompt(task, 1, [synthesis._symptom(task, "t[return a + b]", message)])
+    prompt = bug_reports._prompt(task, 1, [bug_reports._symptom(task, "t[return a + b]", message)])
     assert prompt.endswith("\nt\n    assert 3 == 1\n    <A at 0x...>")
 
 

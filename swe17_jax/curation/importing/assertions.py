@@ -12,6 +12,7 @@ MODULE, TEST_FILE = "solution.py", "test_solution.py"
 
 
 def statements(code: str, field: str) -> list[ast.stmt]:
+    """Parses the Python in a row's field, or raises an error that names the field."""
     require(len(code) <= syntax.MAX_SOURCE_MB << 20, f"{field!r} is over {syntax.MAX_SOURCE_MB} MB")
     tree = syntax.parse(code)
     if tree is None:
@@ -20,7 +21,10 @@ def statements(code: str, field: str) -> list[ast.stmt]:
 
 
 def as_cases(checks: Sequence[ast.stmt], functions: Mapping[str, str]) -> list[Row]:
-    """Empty unless all can be. `functions` maps the names that they call to those in the solution."""
+    """The assertions as cases, or an empty list if any cannot be one.
+
+    `functions` maps the names that the assertions call to those in the solution.
+    """
     cases = []
     for check in checks:
         match check:

@@ -17,11 +17,12 @@ from swe17_jax.progress import bar, say
 from swe17_jax.store.outputs import check_output
 from swe17_jax.tasks.files import parse_task
 
-# It gives a task file's row, but for the id. The row may hold a "remark" for the user.
+# Returns a task file's row without its id. The row may hold a "remark" for the user.
 Convert = Callable[[], Row]
 
 
 def import_tasks(config: ImportConfig) -> None:
+    """Converts the rows or Harbor folders of `--input` to a task file."""
     require(config.input, "--input is missing")
     check_output(config.out, config.input)
     verdicts: list[Verdict] = []
@@ -45,7 +46,7 @@ def import_tasks(config: ImportConfig) -> None:
 
 
 def _entries(config: ImportConfig) -> Iterator[tuple[str, str, Convert]]:
-    """Where each is, its id, and what converts it."""
+    """Yields each entry's place in the input, its id, and a function that converts it."""
     path = Path(config.input).expanduser()
     if path.is_dir() or path.name == harbor.CONFIG:
         for folder in harbor.folders(path):
@@ -97,9 +98,7 @@ def _is_chosen(task_id: str, ids: str) -> bool:
 def _at(where: str) -> Iterator[None]:
     try:
         yield
-    except InputError as error:
-        raise InputError(f"{where}: {error}") from None
-    except OSError as error:
+    except (InputError, OSError) as error:
         raise InputError(f"{where}: {error}") from None
     except RecursionError:
         raise InputError(f"{where}: it is nested too deeply") from None

@@ -1,4 +1,4 @@
-"""The flags of `tasks import`."""
+"""The settings that every importer reads."""
 
 import dataclasses
 
@@ -9,6 +9,8 @@ from swe17_jax.options import option
 
 @dataclasses.dataclass(frozen=True)
 class ImportConfig:
+    """The flags of `swe17 tasks import`."""
+
     input: str = option(
         "",
         "A JSON, JSON Lines or Parquet file, gzipped or not; or a Harbor task's folder, or a folder of them.",
@@ -29,4 +31,5 @@ class ImportConfig:
     report: str = option("", "The format of that command's output.", choices=("", *FORMATS))
 
     def image_of(self, task_id: str) -> str:
+        """The image that `--image` gives a task, or an empty string."""
         return self.image.replace("{id}", task_id.lower())

@@ -1,49 +1,56 @@
-"""Reads and reverses git's unified diffs."""
+"""Lists the files of a unified diff, and reverses one. `unidiff` does the parsing."""
 
 import re
-from collections.abc import Iterator
+
+import unidiff
+from unidiff.patch import PatchInfo
 
 from swe17_jax.curation.importing.rows import Unsupported
-from swe17_jax.errors import require
+from swe17_jax.errors import InputError
 
-_HUNK = re.compile(r"@@ -(\d+(?:,(\d{1,9}))?) \+(\d+(?:,(\d{1,9}))?) @@(.*)")
-_OPPOSITES = (("new file mode", "deleted file mode"), ("old mode", "new mode"), ("rename from", "rename to"))
+_PAIRS = (("new file mode", "deleted file mode"), ("old mode", "new mode"), ("rename from", "rename to"))
+_OPPOSITES = dict(_PAIRS) | {second: first for first, second in _PAIRS}
 
 
 def paths(diff: str) -> list[str]:
-    """The files whose text it adds or changes."""
-    headers = (line for line, in_hunk in _lines(diff) if not in_hunk and line.startswith("+++ "))
-    names = (_unquote(line[4:].partition("\t")[0].rstrip("\r")) for line in headers)
-    return list(dict.fromkeys(name[2:] for name in names if name.startswith("b/")))
+    """The files whose text the diff adds or changes."""
+    names = (_unquote(file.target_file.rstrip("\r")) for file in _parse(diff) if len(file))
+    return list(dict.fromkeys(name.removeprefix("b/") for name in names if name.startswith("b/")))
 
 
 def reverse(diff: str) -> str:
-    lines: list[str] = []
-    for line, in_hunk in _lines(diff):
-        if in_hunk:
-            line = {"+": "-", "-": "+"}.get(line[:1], line[:1]) + line[1:]
-        elif hunk := _HUNK.match(line):
-            line = f"@@ -{hunk[3]} +{hunk[1]} @@{hunk[5]}"
-        elif line.startswith("+++ ") and lines and lines[-1].startswith("--- "):
-            lines[-1], line = f"--- {_on_side('a', line[4:])}", f"+++ {_on_side('b', lines[-1][4:])}"
-        elif line.startswith("diff --git a/"):
-            old, _, new = line.removeprefix("diff --git a/").rpartition(" b/")
-            line = f"diff --git a/{new} b/{old}"
-        elif line.startswith("index "):
-            line = re.sub(r"^index (\w+)\.\.(\w+)", r"index \2..\1", line)
-        elif line.startswith(("GIT binary patch", "Binary files ", "copy from ")):
+    """The diff that undoes this one."""
+    files = _parse(diff)
+    for file in files:
+        header = file.patch_info or PatchInfo()
+        if file.is_binary_file or any(line.startswith("copy from ") for line in header):
             raise Unsupported("patch: it copies a file or changes a binary one, which cannot be undone")
-        else:
-            swaps = (
-                b + line[len(a) :] for pair in _OPPOSITES for a, b in (pair, pair[::-1]) if line.startswith(a)
-            )
-            line = next(swaps, line)
-        lines.append(line)
-    return "\n".join(lines) + "\n"
+        file.patch_info = PatchInfo(map(_reverse_header, header))
+        file.source_file, file.target_file = _on_side("a", file.target_file), _on_side("b", file.source_file)
+        for hunk in file:
+            hunk.source_start, hunk.target_start = hunk.target_start, hunk.source_start
+            hunk.source_length, hunk.target_length = hunk.target_length, hunk.source_length
+            for line in hunk:
+                line.line_type = {"+": "-", "-": "+"}.get(line.line_type, line.line_type)
+    # git leaves out a hunk's length if it is 1, and unidiff writes it.
+    return re.sub(r"(?m)^@@ .*? @@", lambda header: header[0].replace(",1 ", " "), str(files))
+
+
+def _parse(diff: str) -> unidiff.PatchSet:
+    try:
+        return unidiff.PatchSet(diff.removesuffix("\n") + "\n")
+    except (unidiff.UnidiffParseError, ValueError) as error:
+        raise InputError(f"its patch is cut short or damaged: {str(error)[:80]!r}") from None
+
+
+def _reverse_header(line: str) -> str:
+    line = re.sub(r"^diff --git a/(.*) b/(.*)", r"diff --git a/\2 b/\1", line)
+    line = re.sub(r"^index (\w+)\.\.(\w+)", r"index \2..\1", line)
+    return re.sub(f"^({'|'.join(_OPPOSITES)})", lambda found: _OPPOSITES[found[0]], line)
 
 
 def _unquote(name: str) -> str:
-    """git spells an unusual name as C would spell its bytes."""
+    """Decodes a file name that git has quoted, with C's escapes for its bytes."""
     if not name.startswith('"'):
         return name
     escaped = name[1:-1].encode().decode("unicode_escape", "replace")
@@ -52,18 +59,3 @@ def _unquote(name: str) -> str:
 
 def _on_side(side: str, path: str) -> str:
     return re.sub(r'^("?)[ab]/', rf"\1{side}/", path)
-
-
-def _lines(diff: str) -> Iterator[tuple[str, bool]]:
-    """Each line, and whether it is in a hunk: there, only the counts tell it from a header."""
-    old = new = 0
-    for line in diff.removesuffix("\n").split("\n"):
-        in_hunk = old > 0 or new > 0
-        if in_hunk:
-            require(line[:1] in " +-\\", f"a hunk of its patch is cut short, before {line[:40]!r}")
-            old -= line[:1] in ("", " ", "-")
-            new -= line[:1] in ("", " ", "+")
-        elif hunk := _HUNK.match(line):
-            old, new = int(hunk[2] or 1), int(hunk[4] or 1)
-        yield line, in_hunk
-    require(old <= 0 and new <= 0, "the last hunk of its patch is cut short")

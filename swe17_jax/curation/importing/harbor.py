@@ -2,6 +2,7 @@
 
 import base64
 import contextlib
+import itertools
 import posixpath
 import re
 import shlex
@@ -29,7 +30,7 @@ _DOWNLOADS = re.compile(r"\b(?:apt(?:-get)?|pip3?|npm) (?:update|install)\b|\b(?
 
 
 def folders(path: Path) -> list[Path]:
-    """Harbor's own downloads lie one level further down, under a hash."""
+    """The task folders at or under a path. Harbor's own downloads are two levels down, under a hash."""
     path = path.resolve() if path.is_dir() else path.parent.resolve()
     found = {config.parent for above in ("", "*/", "*/*/") for config in path.glob(above + CONFIG)}
     require(
@@ -39,6 +40,7 @@ def folders(path: Path) -> list[Path]:
 
 
 def convert(folder: Path, config: ImportConfig) -> Row:
+    """A Harbor task's folder as a task's row."""
     settings = harbor_config.parse(_text(folder, CONFIG))
     if features := [*settings.unsupported(), *_unsupported_files(folder)]:
         raise Unsupported("; ".join(features))
@@ -91,8 +93,11 @@ def _unsupported_files(folder: Path) -> Iterator[str]:
 def _without_canary(instruction: str) -> str:
     """Leading comments that mark a benchmark's text are not for the agent."""
     lines = instruction.split("\n")
-    marks = (line.strip().startswith(("#", "<!--")) and "canary" in line.lower() for line in lines)
-    return "\n".join(lines[[*marks, False].index(False) :]).lstrip("\n")
+    return "\n".join(itertools.dropwhile(_is_canary, lines)).lstrip("\n")
+
+
+def _is_canary(line: str) -> bool:
+    return line.strip().startswith(("#", "<!--")) and "canary" in line.lower()
 
 
 def _uploads(folder: Path) -> dict[str, str]:

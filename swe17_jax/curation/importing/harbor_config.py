@@ -13,6 +13,8 @@ from swe17_jax.errors import InputError, require
 
 
 class Phase(msgspec.Struct):
+    """The [agent], [verifier] or [solution] table of task.toml."""
+
     timeout_sec: float = 600.0
     env: dict[str, str] = {}
     user: str | int = "root"
@@ -23,6 +25,8 @@ class Phase(msgspec.Struct):
 
 
 class Environment(msgspec.Struct):
+    """The [environment] table of task.toml."""
+
     docker_image: str = ""
     workdir: str = ""
     memory_mb: int = 0
@@ -38,6 +42,8 @@ class Environment(msgspec.Struct):
 
 
 class Config(msgspec.Struct):
+    """The whole of task.toml."""
+
     environment: Environment = msgspec.field(default_factory=Environment)
     verifier: Phase = msgspec.field(default_factory=Phase)
     agent: Phase = msgspec.field(default_factory=Phase)
@@ -45,6 +51,7 @@ class Config(msgspec.Struct):
     steps: list[Any] = []
 
     def unsupported(self) -> Iterator[str]:
+        """Yields a reason for each feature that the task uses and that cannot be run here."""
         place, verifier = self.environment, self.verifier
         features = {
             "steps: it has several steps": self.steps,
@@ -66,6 +73,7 @@ class Config(msgspec.Struct):
         return (name for name, used in features.items() if used)
 
     def memory_mb(self) -> int:
+        """The task's memory limit in MB, from either spelling."""
         if not isinstance(size := self.environment.memory, str):
             return self.environment.memory_mb
         found = re.fullmatch(r"(\d{1,9}(?:\.\d*)?) ?([GMK])", size.strip().upper())
@@ -75,6 +83,7 @@ class Config(msgspec.Struct):
 
 
 def parse(text: str) -> Config:
+    """Parses and checks the text of a task.toml."""
     try:
         return msgspec.convert(tomllib.loads(text), Config, strict=False)
     except (ValueError, msgspec.ValidationError) as error:
@@ -82,7 +91,7 @@ def parse(text: str) -> Config:
 
 
 def exports(env: Mapping[str, str]) -> str:
-    """A variable that Harbor would take from the host gets its default: no secret enters a task file."""
+    """Shell lines that set the variables. One read from the host gets its default, so no secret is stored."""
     lines = []
     for name, value in env.items():
         require(re.fullmatch(r"[A-Za-z_]\w*", name), f"task.toml: {name[:40]!r} cannot name a variable")

@@ -1,15 +1,16 @@
 """HumanEval, where a function is to be written, and HumanEvalFix, where one has a bug."""
 
 import ast
-import contextlib
 import json
 
 from swe17_jax.curation.importing import humanevalpack
 from swe17_jax.curation.importing.assertions import MODULE, TEST_FILE, as_cases, shows_all, statements
 from swe17_jax.curation.importing.rows import Row, Unsupported, source, text
 from swe17_jax.errors import require
+from swe17_jax.tasks.values import decode_cell
 
 _FILES = {"Python": MODULE, "JavaScript": "solution.js", "CPP": "solution.cpp"}
+_CASES_SHOWN = "cases_shown: its examples are all of its cases; `tasks harden` can add more"
 _PLUS_TIMEOUT_S = 60  # for about a thousand inputs, through the solution and the answer
 _PLUS_TEST = """
 
@@ -38,6 +39,7 @@ def test_more_inputs():
 
 
 def convert(row: Row) -> Row:
+    """A row of HumanEval, HumanEval+ or HumanEvalFix as a task's row."""
     language, _, number = text(row, "task_id").rpartition("/")
     is_fix = "buggy_solution" in row or "declaration" in row
     if not is_fix:
@@ -71,12 +73,13 @@ def convert(row: Row) -> Row:
         "prompt": prompt,
         "files": {path: start},
         "solution": {path: solution},
-        "remark": "cases_shown: its examples are all of its cases; `tasks harden` can add more" * exposed,
+        "remark": _CASES_SHOWN if exposed else "",
         **verifier,
     }
 
 
 def _python(head: str, name: str, test: str, plus_test: str) -> Row:
+    """The verifier fields for Python tests: `cases` where they keep the meaning, or else a test file."""
     # HumanEvalFix calls check() at the top, which pytest would count as an error of collection.
     body = [node for node in statements(test, "test") if not ast.unparse(node).startswith("check(")]
     checks = [node for node in body if isinstance(node, ast.FunctionDef) and node.name == "check"]
@@ -88,11 +91,8 @@ def _python(head: str, name: str, test: str, plus_test: str) -> Row:
         "its check() tests nothing, so any answer would pass",
     )
     inert = all(node is checks[0] or ast.unparse(node).startswith("METADATA = ") for node in body)
-    if (
-        inert
-        and not plus_test
-        and (cases := as_cases(checks[0].body, {checks[0].args.args[0].arg: name, name: name}))
-    ):
+    candidate = checks[0].args.args[0].arg
+    if inert and not plus_test and (cases := as_cases(checks[0].body, {candidate: name, name: name})):
         return {"cases": cases}
     # The tests get their own copy of the helpers that they call, which an answer could otherwise rewrite.
     given = [node for node in statements(f"{head}    pass", "prompt") if getattr(node, "name", "") != name]
@@ -103,12 +103,10 @@ def _python(head: str, name: str, test: str, plus_test: str) -> Row:
 
 
 def _plus_test(row: Row, name: str, solution: str) -> str:
-    """For a row of HumanEval+, which lists more inputs, and leaves their answers to its solution."""
+    """A test for the extra inputs of HumanEval+, whose answers come from the solution. Empty if none."""
     inputs: list[list] = []
     for field in ("base_input", "plus_input") if row.get("plus_input") else ():
-        calls = row.get(field) or []
-        with contextlib.suppress(ValueError):
-            calls = json.loads(calls) if isinstance(calls, str) else calls
+        calls = decode_cell(row.get(field) or [])
         is_valid = isinstance(calls, list) and all(isinstance(args, list) for args in calls)
         require(is_valid, f"{field!r} is not a list of lists of arguments")
         inputs += calls
@@ -116,10 +114,8 @@ def _plus_test(row: Row, name: str, solution: str) -> str:
     require(isinstance(tolerance, int | float), "'atol' is not a number")
     # A polynomial may have several roots.
     right = "abs(poly(args[0], got)) <= {0!r}" if name == "find_zero" else "_close(got, wanted, {0!r})"
-    words = {
-        "name": name,
-        "solution": solution,
-        "inputs": json.dumps(inputs),
-        "right": right.format(tolerance),
-    }
-    return _PLUS_TEST.format(**words) if inputs else ""
+    if not inputs:
+        return ""
+    return _PLUS_TEST.format(
+        name=name, solution=solution, inputs=json.dumps(inputs), right=right.format(tolerance)
+    )

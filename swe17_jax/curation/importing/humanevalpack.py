@@ -1,7 +1,7 @@
-"""Runs HumanEvalFix's JavaScript and C++ tests, which report nothing when they pass.
+"""Runs HumanEvalFix's JavaScript and C++ tests, which print nothing when they pass.
 
-The harness prints a token once its last assertion holds, and only that counts: not the exit status, and
-nothing that the answer prints.
+A wrapper prints a secret token once the last assertion holds. Only that counts as a pass, whatever the exit
+status is and whatever the answer prints.
 """
 
 import re
@@ -58,20 +58,24 @@ def declared(head: str) -> str:
 
 
 def javascript(head: str, test: str) -> Row:
+    """The verifier fields of a task whose tests are in JavaScript."""
     require("console.assert" in test, "'test' has no console.assert, so any answer would pass")
     function = _last_function(head)
-    harness = _JAVASCRIPT.format(name=function[1], helpers=head[: function.start()], test=test)
-    return _verifier("tests/run.js", harness, "node tests/run.js") | {"timeout_s": 10}
+    wrapper = _JAVASCRIPT.format(name=function[1], helpers=head[: function.start()], test=test)
+    return _verifier("tests/run.js", wrapper, "node tests/run.js") | {"timeout_s": 10}
 
 
 def cpp(head: str, test: str) -> Row:
+    """The verifier fields of a task whose tests are in C++."""
     require("assert" in test, "'test' has no assert, so any answer would pass")
     test, count = re.subn(r"\bint main ?\(\)", "int run_tests()", test)
     require(count == 1 and test.rstrip().endswith("}"), "'test' does not end with one `int main()`")
     # Only main may end without a return.
-    harness = _CPP.format(test=test.rstrip()[:-1] + "return 0;\n}")
-    build = "g++ -std=c++11 -w -o tests/run tests/run.cpp" + " -lcrypto" * ("<openssl/" in head)
-    return _verifier("tests/run.cpp", harness, f"{build} && tests/run") | {"timeout_s": 30}
+    wrapper = _CPP.format(test=test.rstrip()[:-1] + "return 0;\n}")
+    build = "g++ -std=c++11 -w -o tests/run tests/run.cpp"
+    if "<openssl/" in head:
+        build += " -lcrypto"
+    return _verifier("tests/run.cpp", wrapper, f"{build} && tests/run") | {"timeout_s": 30}
 
 
 def _last_function(head: str) -> re.Match[str]:
@@ -80,9 +84,9 @@ def _last_function(head: str) -> re.Match[str]:
     return found[-1]
 
 
-def _verifier(path: str, harness: str, run: str) -> Row:
+def _verifier(path: str, wrapper: str, run: str) -> Row:
     return {
-        "tests": {path: harness},
+        "tests": {path: wrapper},
         "command": _COMMAND.format(run=run),
         "report": "tap",
         "expected": ["tests"],

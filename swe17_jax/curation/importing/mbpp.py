@@ -12,12 +12,14 @@ _SLOW = {"mbpp-123": 60}  # seconds
 
 
 def task_id(row: Row) -> str:
+    """A row's id, such as "mbpp-7"."""
     number = row.get("task_id", "")
     is_whole = isinstance(number, int | float) and number % 1 == 0  # tables turn 7 into 7.0
     return f"mbpp-{int(number) if is_whole else text(row, 'task_id')}"
 
 
 def convert(row: Row) -> Row:
+    """An MBPP row as a task's row, with a stub of each function to write."""
     code = source(row, "code").rstrip() + "\n"
     definitions = statements(code, "code")
     set_up = statements(source(row, "test_setup_code", ""), "test_setup_code")

@@ -1,6 +1,5 @@
-"""Reads a data set's rows from any of its containers, and their fields."""
+"""Reads a data set's rows from JSON, JSON Lines or Parquet, and checks their fields."""
 
-import contextlib
 import gzip
 import io
 import json
@@ -11,17 +10,17 @@ from typing import Any
 
 from swe17_jax.errors import Error, InputError, require
 from swe17_jax.jsonl import MAX_FILE_MB, parse_jsonl
-from swe17_jax.tasks.values import text_of
+from swe17_jax.tasks.values import decode_cell, text_of
 
 Row = dict[str, Any]
 
 
 class Unsupported(Error):
-    """A sound row that we cannot run, as "a_word: the details". It is dropped; a bad row stops the import."""
+    """A valid row that cannot be run here, which is dropped. The message is "a_word: the details"."""
 
 
 def read_rows(path: Path) -> Iterator[tuple[str, Row]]:
-    """Each row, and where it is. A null field counts as absent, as in rows exported from a table."""
+    """Yields each row's place in the file, and the row without its null fields."""
     data = _read(path)
     start = data[:4096].removeprefix(b"\xef\xbb\xbf").lstrip()
     first_line = start.partition(b"\n")[0].rstrip()
@@ -39,21 +38,20 @@ def read_rows(path: Path) -> Iterator[tuple[str, Row]]:
 
 
 def text(row: Row, field: str, default: str | None = None) -> str:
+    """A field that must be text."""
     return text_of(row.get(field, default), field)
 
 
 def source(row: Row, field: str, default: str | None = None) -> str:
-    """Text whose line ends mean nothing, unlike a patch's."""
+    """A text field with its line ends made "\\n". Not for a patch, where they matter."""
     return text(row, field, default).replace("\r\n", "\n")
 
 
 def texts(row: Row, field: str, default: list[str] | None = None) -> list[str]:
-    """Tables often store a list as its JSON."""
+    """A field that must be a list of texts, or the JSON of one."""
     value: Any = row.get(field, default)
     require(value is not None, f"{field!r} is missing")
-    if isinstance(value, str):
-        with contextlib.suppress(ValueError, RecursionError):
-            value = json.loads(value)
+    value = decode_cell(value)
     require(isinstance(value, list), f"{field!r} must be a list or the JSON of one, not {value!r:.40}")
     return [text_of(item, field) for item in value]
 

@@ -10,12 +10,15 @@ _MAX_ARGUMENT_BYTES = 50_000
 
 @dataclasses.dataclass(frozen=True)
 class Runner:
+    """A repository's test command, and the format of its output."""
+
     command: str  # {tests} stands for the test files
     report: str
     suffix: str = ""  # of the files that it takes
     argument: Callable[[str], str] = str  # what it calls such a file
 
     def command_for(self, paths: Sequence[str]) -> str:
+        """The command that runs these test files."""
         named = (self.argument(path) for path in paths if path.endswith(self.suffix))
         arguments = shlex.join(dict.fromkeys(f"./{name}" if name.startswith("-") else name for name in named))
         # With none named, the whole suite runs.

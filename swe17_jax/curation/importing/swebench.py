@@ -16,6 +16,7 @@ _LIMITS = {"timeout_s": 1800, "memory_mb": 10_240}
 
 
 def convert(row: Row, config: ImportConfig) -> Row:
+    """A row of SWE-bench or SWE-smith as a task's row, with the image and the test command to use."""
     task_id, repo, patch = (text(row, field) for field in ("instance_id", "repo", "patch"))
     require(re.fullmatch(r"\w[\w.-]*", task_id), f"'instance_id' is {task_id[:80]!r}, which no image has")
     failing = texts(row, "FAIL_TO_PASS")
@@ -74,7 +75,10 @@ def _published(image: str) -> str:
 
 
 def _own_runner(row: Row, tests: Sequence[str], config: ImportConfig) -> Runner:
-    """Newer rows hold the official script. The grader does its work on the test files, and has no history."""
+    """The test command from a row's `eval_script`, without the steps that the grader does itself.
+
+    Those are the git commands, and the removal of the test files.
+    """
     parser = text(row, "log_parser").removeprefix("parse_log_")
     report = config.report or runners.PARSERS.get(parser, parser)
     if report not in FORMATS:
