@@ -1,7 +1,7 @@
 """Runs us beside the peers, and writes the ratios and the raw figures. docs/results.md shows them.
 
-make bench                       every row
-make bench ARGS=muon_vs_optax    that row, and any that share its contest; the others keep their figures
+make bench                        every row
+make bench ARGS=flops_vs_matmul   that row, and any that share its contest; the others keep their figures
 
 It takes about 40 minutes once the peers are installed, and needs 24 GB. Without a GPU, installing vLLM needs
 PIP_EXTRA_INDEX_URL=https://download.pytorch.org/whl/cpu.
@@ -22,7 +22,6 @@ What each row times:
 - Ten turns: 16 episodes, in which each turn samples 32 tokens and gets an observation of 32.
 - Gradient: useful FLOP/s, against a matmul of 4,096 × 4,096. Padding and recomputation count for nothing.
 - Head and loss: the value and gradients for one step's kept-sets. Memory is XLA's temporaries.
-- Muon: one update of the whole model in place, with the same matrices and five iterations.
 - Deltas: bfloat16 weights of which 1% changed, in chunks as they are published, on one core.
 - Pause: both ways start from weights that are already verified in host memory.
 """

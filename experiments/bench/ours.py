@@ -23,7 +23,6 @@ import optax
 from experiments.bench.parts import Workload
 from experiments.bench.peers import protocol
 from swe17_jax.model.transformer import muon_matrices, param_shapes
-from swe17_jax.recipe import muon
 from swe17_jax.recipe.objective import Objective, policy_loss
 from swe17_jax.records import Group, Request
 from swe17_jax.rollout.follower import Follower
@@ -196,31 +195,6 @@ def head(work: Workload, way: str) -> Units:
         result = jax.block_until_ready(program(result, *arguments))
         used = program.memory_analysis()
         yield {"temporary_bytes": used.temp_size_in_bytes, "result_bytes": used.output_size_in_bytes}
-
-
-def muon_update(work: Workload, whose: str) -> Units:
-    """Of the whole model, in place: five Newton-Schulz steps for the same matrices, and Adam for the rest."""
-    matrices = muon_matrices(work.shape)
-    if whose == "ours":
-        optimizer = muon(work.learning_rate, matrices=matrices)
-    else:
-        axes = optax.contrib.MuonDimensionNumbers(-1, -2)
-        numbers = jax.tree.map(lambda matrix: axes if matrix else None, matrices)
-        optimizer = optax.contrib.muon(
-            work.learning_rate, consistent_rms=0.2, muon_weight_dimension_numbers=numbers
-        )
-
-    def update(params: Any, state: Any, grads: Any) -> Any:
-        updates, state = optimizer.update(grads, state, params)
-        return optax.apply_updates(params, updates), state
-
-    params = jax.tree.map(lambda x: jnp.asarray(np.asarray(x), jnp.float32), work.params())
-    grads, state = optax.tree.random_like(jax.random.key(0), params), optimizer.init(params)
-    program = jax.jit(update, donate_argnums=(0, 1))
-    yield {}
-    while True:
-        params, state = jax.block_until_ready(program(params, state, grads))
-        yield {}
 
 
 def delta(work: Workload, codec: str) -> Units:

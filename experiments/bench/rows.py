@@ -8,7 +8,6 @@ from typing import Any, NamedTuple
 CONTESTS = {
     "trl": {
         "adamw": "ours step adamw",
-        "muon": "ours step muon",
         "trl 4": "trl trl_step 4",
         "trl 8": "trl trl_step 8",
     },
@@ -21,7 +20,6 @@ CONTESTS = {
     "turns": {"kept": "ours ten_turns kept", "afresh": "ours ten_turns afresh"},
     "flops": {"gradient": "ours gradient", "matmul": "ours matmul"},
     "head": {"kept": "ours head kept", "dense": "ours head dense"},
-    "muon": {"ours": "ours muon_update ours", "optax": "ours muon_update optax"},
     "delta": {name: f"ours delta {name}" for name in ("xor", "ulp", "plain")},
     "pause": {name: f"ours pause {name}" for name in ("delta", "snapshot")},
 }
@@ -43,7 +41,6 @@ class Row(NamedTuple):
 
 ROWS = {
     "step_adamw_vs_trl": Row("trl", "adamw", "trl", 3),
-    "step_muon_vs_trl": Row("trl", "muon", "trl", 2),
     "step_adamw_vs_tunix": Row("tunix", "adamw", "tunix", 1.5),
     "step_memory_vs_trl": Row("trl", "adamw", "trl", 1, _figure("peak_bytes")),
     "generate_vs_transformers": Row("generation", "ours", "transformers", 2.5),
@@ -52,7 +49,6 @@ ROWS = {
     "flops_vs_matmul": Row("flops", "gradient", "matmul", 0.6, lambda turn: turn["seconds"] / turn["flops"]),
     "head_time_vs_dense": Row("head", "kept", "dense", 20),
     "head_memory_vs_dense": Row("head", "kept", "dense", 20, _figure("temporary_bytes")),
-    "muon_vs_optax": Row("muon", "ours", "optax", 1.2),
     "delta_encode_vs_plain": Row("delta", "xor", "plain", 1, _figure("encode_s")),
     "delta_apply_vs_plain": Row("delta", "xor", "plain", 1.5, _figure("apply_s")),
     "pause_vs_snapshot": Row("pause", "delta", "snapshot", 10),

@@ -11,7 +11,7 @@ from jax.sharding import PartitionSpec
 from swe17_jax.distributed.sharding import mesh_axes, on_each_device
 
 _QUINTIC = (3.4445, -4.7750, 2.0315)
-_ELEMENTS_AT_ONCE = 1 << 19
+_ELEMENTS_AT_ONCE = 1 << 24  # of the matrices orthogonalised together, which bounds the temporaries
 
 
 class MuonState(NamedTuple):
@@ -20,33 +20,19 @@ class MuonState(NamedTuple):
     momentum: optax.Updates  # M ← βM + G
 
 
-def _symmetric(x: jax.Array, y: jax.Array) -> jax.Array:
-    """x·yᵀ, known to be symmetric. A quarter of a large one is mirrored, and not computed."""
-    half = len(x) // 256 * 128
-    if not half:
-        return x @ y.T
-    top = x[:half] @ y.T
-    return jnp.block([[top], [top[:, half:].T, x[half:] @ y[half:].T]])
-
-
 def _newton_schulz(x: jax.Array, steps: int) -> jax.Array:
-    """X ← Z·X, where Z = a + bR + cR² and R = XXᵀ."""
-    (a, b, c), (rows, columns) = _QUINTIC, x.shape
+    """X ← aX + (bR + cR²)X, where R = XXᵀ, for a matrix that is no taller than it is wide.
 
-    def factor(gram: jax.Array) -> jax.Array:
-        return a * jnp.eye(rows) + b * gram + c * _symmetric(gram, gram)
+    The term aX must stay outside the products. An accelerator rounds their operands, and the iteration would
+    grow that rounding a⁵ ≈ 500 times in the directions where the gradient is zero.
+    """
+    a, b, c = _QUINTIC
 
-    def once(_: int, x: jax.Array) -> jax.Array:
-        return factor(_symmetric(x, x)) @ x
+    def step(_: int, x: jax.Array) -> jax.Array:
+        gram = x @ x.T
+        return a * x + (b * gram + c * (gram @ gram)) @ x
 
-    def twice(_: int, x: jax.Array) -> jax.Array:
-        """The next R is Z·R·Z, so a wide X need not be formed in between. More would magnify rounding."""
-        first = factor(gram := _symmetric(x, x))
-        return _symmetric(factor(_symmetric(_symmetric(first, gram), first)), first) @ x
-
-    pairs = steps // 2 if columns >= 2 * rows else 0
-    x /= jnp.linalg.norm(x) + 1e-12
-    return jax.lax.fori_loop(2 * pairs, steps, once, jax.lax.fori_loop(0, pairs, twice, x))
+    return jax.lax.fori_loop(0, steps, step, x / (jnp.linalg.norm(x) + 1e-12))
 
 
 def orthogonalise(x: jax.Array, steps: int) -> jax.Array:
@@ -58,24 +44,23 @@ def orthogonalise(x: jax.Array, steps: int) -> jax.Array:
         return _newton_schulz(x.T, steps).T if rows > columns else _newton_schulz(x, steps)
 
     stack = x.astype(jnp.float32).reshape(math.prod(x.shape[:-2]), rows, columns)
-    # A few at a time, so that the temporaries are small and stay in cache.
-    at_once = math.gcd(len(stack), 1 << (_ELEMENTS_AT_ONCE // max(rows * columns, 1) >> 1).bit_length())
+    # A batch size that divides the stack, because a remainder would be compiled and copied apart.
+    most = max(1, _ELEMENTS_AT_ONCE // max(rows * columns, 1))
+    at_once = max((n for n in range(1, min(most, len(stack)) + 1) if len(stack) % n == 0), default=1)
     return jax.lax.map(one, stack, batch_size=at_once).reshape(x.shape)
 
 
 def _spread(x: jax.Array, steps: int, place: PartitionSpec) -> jax.Array:
-    """The devices that share a stack of matrices trade their parts, so that each has some of them whole.
+    """Orthogonalises a stack of sharded matrices: the devices trade parts until each has some of them whole.
 
-    That is two exchanges. Newton-Schulz on split matrices would take one for each of its products.
+    That takes two exchanges. Newton-Schulz on split matrices would take one for each of its products.
     """
     entries = (*place, *[None] * x.ndim)[x.ndim - 2 : x.ndim]
     cuts = [(names, axis) for axis, entry in enumerate(entries, 1) if (names := mesh_axes(entry))]
 
     def local(parts: jax.Array) -> jax.Array:
-        stack, sharers = (
-            parts.reshape(-1, *parts.shape[-2:]),
-            math.prod(jax.lax.axis_size(n) for n, _ in cuts),
-        )
+        stack = parts.reshape(-1, *parts.shape[-2:])
+        sharers = math.prod(jax.lax.axis_size(names) for names, _ in cuts)
         traded = jnp.pad(stack, [(0, -len(stack) % sharers), (0, 0), (0, 0)])
         for names, axis in cuts:
             traded = jax.lax.all_to_all(traded, names, 0, axis, tiled=True)

@@ -60,7 +60,7 @@ def test_several_steps_equal_a_float64_reference(rate, options):
 @pytest.mark.parametrize("shape", [(2, 300, 700), (700, 300), (260, 300)])
 @pytest.mark.parametrize("decay", [0, 2])
 def test_large_matrices_do_too_whatever_their_spectrum(shape, decay):
-    """These are mirrored, and the wide ones take two iterations at a time. Real gradients are of low rank."""
+    """Real gradients are of low rank."""
     u, s, vt = np.linalg.svd(noise(0, {"": shape})[""], full_matrices=False)
     gradient, zeros = (
         np.float32((u * (s / np.arange(1, s.shape[-1] + 1) ** decay)[..., None, :]) @ vt),
@@ -68,6 +68,29 @@ def test_large_matrices_do_too_whatever_their_spectrum(shape, decay):
     )
     expected = reference_muon(zeros, [gradient], [0.1], 0.95, 0, 5)
     assert_close(train(muon(0.1), zeros, [gradient]), expected)
+
+
+@pytest.mark.parametrize("shape", [(128, 512), (256, 256)])
+@pytest.mark.parametrize("spectrum", ["flat", "decaying", "rank 4"])
+def test_bfloat16_products_change_the_update_by_under_3_percent(monkeypatch, shape, spectrum):
+    """A TPU rounds the operands of a float32 product to bfloat16, and a GPU to a little more than that."""
+    u, s, vt = np.linalg.svd(noise(0, {"": shape})[""], full_matrices=False)
+    ranks = np.arange(1, len(s) + 1)
+    s = {"flat": s, "decaying": ranks**-2.0, "rank 4": ranks <= 4}[spectrum]
+    gradient, product = np.float32((u * s) @ vt), jax.lax.dot_general_p.bind
+
+    def update():
+        with jax.disable_jit():  # so that every product is bound anew
+            optimizer = muon(0.1)
+            return optimizer.update(gradient, optimizer.init(gradient))[0]
+
+    def rounded(*operands, **options):
+        return product(*(jax.lax.reduce_precision(x, 8, 7) for x in operands), **options)
+
+    exact = update()
+    monkeypatch.setattr(jax.lax.dot_general_p, "bind", rounded)
+    error = np.linalg.norm(update() - exact) / np.linalg.norm(exact)
+    assert 1e-4 < error < 0.03
 
 
 def test_it_equals_optaxs_muon():
