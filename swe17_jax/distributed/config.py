@@ -21,6 +21,11 @@ class DeviceConfig:
     expert_parallel: int = option(
         0, "Devices that share out the experts. 0: as the model's size needs.", scope=Scope.CHANGEABLE
     )
+    context_parallel: int = option(
+        0,
+        "The trainer's devices that share one sequence. 0: as the context's length needs.",
+        scope=Scope.CHANGEABLE,
+    )
     tensor_parallel: int = option(
         0,
         "Devices that split each matrix product. 0: as the model's size needs. FSDP gets the rest.",
@@ -28,8 +33,8 @@ class DeviceConfig:
     )
 
     def __post_init__(self) -> None:
-        least = min(self.data_parallel, self.expert_parallel, self.tensor_parallel)
-        require(least >= 0, "devices.data_parallel, expert_parallel and tensor_parallel must be at least 0")
+        for name in ("data_parallel", "expert_parallel", "context_parallel", "tensor_parallel"):
+            require(getattr(self, name) >= 0, f"devices.{name} must be at least 0")
 
 
 @dataclasses.dataclass(frozen=True)

@@ -12,14 +12,15 @@ from swe17_jax.errors import require
 
 Axes = Sequence[str | None]
 
-AXES = ("data", "fsdp", "expert", "tensor")  # from the slowest links to the fastest
+AXES = ("data", "fsdp", "expert", "context", "tensor")  # from the slowest links to the fastest
 
 # Other names are replicated.
 RULES = {
     "batch": ("data", "fsdp", "expert"),
-    "sequence": ("tensor",),  # of the residual stream, which is what rematerialisation keeps
-    "embed": ("fsdp",),
-    "latent": ("fsdp",),  # in the matrices that read it, which have no "embed"
+    "tokens": ("context",),  # of a row, inside attention's projections and the MLP
+    "sequence": ("context", "tensor"),  # of a row in the residual stream, which rematerialisation keeps
+    "embed": ("fsdp", "context"),  # the devices that share a row also shard the parameters, as FSDP's do
+    "latent": ("fsdp", "context"),  # in the matrices that read it, which have no "embed"
     "experts": ("expert",),
     "heads": ("tensor",),
     "kv_heads": ("tensor",),
@@ -29,21 +30,30 @@ RULES = {
 
 
 def slices_of(devices: Sequence[jax.Device]) -> int:
+    """Counts the TPU slices that the devices belong to. Other devices count as one slice."""
     return len({getattr(device, "slice_index", 0) for device in devices if device.platform == "tpu"}) or 1
 
 
 def make_mesh(
-    devices: Sequence[jax.Device] | None = None, *, data: int = 1, expert: int = 1, tensor: int = 1
+    devices: Sequence[jax.Device] | None = None,
+    *,
+    data: int = 1,
+    expert: int = 1,
+    context: int = 1,
+    tensor: int = 1,
 ) -> Mesh:
-    """FSDP gets the devices that are left. Slices are spanned by the first axes that can."""
+    """Arranges the devices along `AXES`. FSDP gets those that the other axes leave.
+
+    The first axes that can span the slow links between TPU slices do so.
+    """
     devices = devices or jax.devices()
-    fsdp, rest = divmod(len(devices), data * expert * tensor)
+    fsdp, rest = divmod(len(devices), data * expert * context * tensor)
     require(
         not rest,
-        f"devices.data_parallel × expert_parallel × tensor_parallel is {data} × {expert} × {tensor}, "
-        f"which does not divide the {len(devices)} devices",
+        f"devices.data_parallel × expert_parallel × context_parallel × tensor_parallel is "
+        f"{data} × {expert} × {context} × {tensor}, which does not divide the {len(devices)} devices",
     )
-    shape, slices = (data, fsdp, expert, tensor), slices_of(devices)
+    shape, slices = (data, fsdp, expert, context, tensor), slices_of(devices)
     across: list[int] = []
     for size in shape:
         across.append(math.gcd(size, slices // math.prod(across)))
@@ -57,12 +67,12 @@ def make_mesh(
 
 
 def ways(mesh: Mesh | AbstractMesh, axis: str) -> int:
-    """Into how many parts the mesh can cut a logical axis."""
+    """Returns the number of parts into which the mesh can cut a logical axis."""
     return math.prod(mesh.shape[name] for name in RULES[axis])
 
 
 def spec(axes: Axes, shape: Sequence[int], mesh: Mesh | AbstractMesh | None = None) -> PartitionSpec:
-    """Each entry is a tuple of the given or current mesh's axes, or None.
+    """Translates an array's logical axes into a `PartitionSpec` on the given mesh, or the current one.
 
     A mesh axis that does not divide its dimension, such as the one row of a prefill, is left out.
     """
@@ -79,17 +89,17 @@ def spec(axes: Axes, shape: Sequence[int], mesh: Mesh | AbstractMesh | None = No
 
 
 def mesh_axes(entry: str | tuple[str, ...] | None) -> tuple[str, ...]:
-    """Of one entry of a spec."""
+    """Returns the mesh axes in one entry of a `PartitionSpec`, as a tuple."""
     return (entry,) if isinstance(entry, str) else entry or ()
 
 
 def sharding(mesh: Mesh, axes: Axes = (), shape: Sequence[int] = ()) -> NamedSharding:
-    """Where an array with these logical axes lives; with none, on every device."""
+    """Returns the layout of an array with these logical axes. With none, every device holds all of it."""
     return NamedSharding(mesh, spec(axes, shape, mesh))
 
 
 def local_spans(place: Sharding, shape: Sequence[int]) -> dict[jax.Device, tuple[range, ...]]:
-    """What each of this process's devices holds of an array."""
+    """Returns the indices along each axis that each of this process's devices holds of an array."""
     indices: Any = place.addressable_devices_indices_map(tuple(shape))
     return {
         device: tuple(range(size)[at] for size, at in zip(shape, index, strict=True))
@@ -98,7 +108,7 @@ def local_spans(place: Sharding, shape: Sequence[int]) -> dict[jax.Device, tuple
 
 
 def overlap(a: Sequence[range], b: Sequence[range]) -> list[range]:
-    """Of two boxes. They meet if none of it is empty."""
+    """Intersects two boxes, given as a range for each axis. They meet if no range of the result is empty."""
     return [range(max(x.start, y.start), min(x.stop, y.stop)) for x, y in zip(a, b, strict=True)]
 
 

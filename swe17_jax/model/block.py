@@ -26,7 +26,7 @@ class Block(Layer):
         x_BTD, cache = carry
         number, replayed_BTK = own
         with jax.named_scope("attention"):
-            h_BTD = constrain(self.norm("attention_norm", x_BTD), ("batch", None, None))
+            h_BTD = constrain(self.norm("attention_norm", x_BTD), ("batch", "tokens", None))
             attention = latent_attention if self.config.latent else grouped_query_attention
             mixed, cache, peaks = attention(self, h_BTD, cache, number, context)
             mixed = mixed.reshape(*x_BTD.shape[:2], -1)

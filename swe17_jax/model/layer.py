@@ -67,7 +67,7 @@ class Layer(nn.Module):
         `source` is the logical name of the input's channels, and `target` the name and size of the output's.
         """
         y = linear(x, self.matrix(name, **target, **{source: x.shape[-1]}))
-        y = constrain(y, RESIDUAL if "embed" in target else ("batch", None, *target))
+        y = constrain(y, RESIDUAL if "embed" in target else ("batch", "tokens", *target))
         if name in self.config.biased:
             y += declare(self, f"{name}_bias", nn.initializers.zeros, **target)
         return y

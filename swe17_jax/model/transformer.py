@@ -98,7 +98,7 @@ class Transformer(nn.Module):
             metadata_params={nn.PARTITION_NAME: "layer"},
         )
         # The cache rides in the carry: as a scanned input it would be copied at every call.
-        carry = (constrain(constrain(table_VD[tokens_BT], ("batch", None, None)), RESIDUAL), cache)
+        carry = (constrain(constrain(table_VD[tokens_BT], ("batch", "tokens", None)), RESIDUAL), cache)
         chosen_LBTK = jnp.zeros((0, *tokens_BT.shape, c.routing_shape[1]), jnp.int16)
         peaks: dict[str, Any] = {}
         for stack in c.stacks:

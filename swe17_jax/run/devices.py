@@ -24,7 +24,10 @@ def check_devices(config: DeviceConfig) -> None:
         f"these devices belong to {jax.process_count()} processes; start them with --world.coordinator=auto",
     )
     make_mesh(
-        data=config.data_parallel or 1, expert=config.expert_parallel or 1, tensor=config.tensor_parallel or 1
+        data=config.data_parallel or 1,
+        expert=config.expert_parallel or 1,
+        context=config.context_parallel or 1,
+        tensor=config.tensor_parallel or 1,
     )
 
 
@@ -46,7 +49,7 @@ def mesh_for(model: ModelConfig, config: DeviceConfig, devices: Sequence[jax.Dev
     require(
         model.experts or expert == 1, f"devices.expert_parallel is {expert}, but the model has no experts"
     )
-    mesh = make_mesh(devices, data=data, expert=expert, tensor=tensor)
+    mesh = make_mesh(devices, data=data, expert=expert, context=config.context_parallel or 1, tensor=tensor)
     for axis, sizes in cut.items():
         for name, size in sizes.items():
             given = mesh.shape[axis]

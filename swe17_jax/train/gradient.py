@@ -12,7 +12,7 @@ import optax
 from jax.sharding import PartitionSpec
 from jax.typing import ArrayLike
 
-from swe17_jax.distributed.sharding import on_each_device, spec
+from swe17_jax.distributed.sharding import mesh_axes, on_each_device, spec
 from swe17_jax.model.config import ModelConfig
 from swe17_jax.model.transformer import Params, Transformer
 from swe17_jax.recipe.objective import LossConfig, Objective, policy_loss
@@ -44,9 +44,16 @@ def replays(sampling: SamplingConfig, config: LossConfig) -> bool:
 
 
 def _full(hidden_RND: jax.Array, head_VD: jax.Array, rows: Rows, temperature: float) -> jax.Array:
-    return jax.vmap(lambda hidden, targets: full_logprobs(hidden, head_VD, targets, temperature))(
-        hidden_RND, rows.targets
-    )
+    """log π of the targets over the whole vocabulary. The devices that share a row each score a part."""
+    score = jax.vmap(lambda hidden_ND, targets_N: full_logprobs(hidden_ND, head_VD, targets_N, temperature))
+    length = hidden_RND.shape[1]
+    sharers = mesh_axes(spec(("sequence",), (length,))[0])
+    if not sharers:
+        return score(hidden_RND, rows.targets)
+    size = length // jax.lax.axis_size(sharers)
+    first = jax.lax.axis_index(sharers) * size
+    own = (jax.lax.dynamic_slice_in_dim(x, first, size, 1) for x in (hidden_RND, rows.targets))
+    return jax.lax.all_gather(score(*own), sharers, axis=1, tiled=True)
 
 
 def rl_loss(sampling: SamplingConfig, objective: Objective) -> Loss:

@@ -56,8 +56,15 @@ def make_optimizer(
 
 
 def compiler_options(platform: str) -> dict[str, Any]:
-    """What a back end needs to give the same bits twice. A GPU's threads would add in any order."""
-    return {"xla_gpu_deterministic_ops": True, "xla_gpu_autotune_level": 0} if platform == "gpu" else {}
+    """Returns the options under which a back end gives the same bits each time that a step is run."""
+    if platform != "gpu":
+        return {}
+    return {
+        "xla_gpu_deterministic_ops": True,  # or threads add to a sum in whatever order they arrive
+        "xla_gpu_autotune_level": 0,  # or timings choose among kernels that round differently
+        # XLA's own matmul kernel is slow without tuning. cuBLASLt picks a fast one from the shapes alone.
+        "xla_gpu_enable_triton_gemm": False,
+    }
 
 
 def _masters(params: Params) -> Params:

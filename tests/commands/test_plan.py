@@ -43,7 +43,7 @@ SMALL_KIMI |= {"hidden_size": 256, "moe_intermediate_size": 256, "vocab_size": 1
         (QWEN3_MOE | {"num_experts": 6}, {"expert_parallel": 4}, "expert_parallel is 4.* 6 experts"),
         ({}, {"expert_parallel": 2}, "the model has no experts"),
         ({"hidden_size": 36, "head_dim": 8}, {}, "FSDP is left 8 devices.*hidden size of 36"),
-        ({}, {"data_parallel": 3}, "3 × 1 × 1, which does not divide the 8 devices"),
+        ({}, {"data_parallel": 3}, "3 × 1 × 1 × 1, which does not divide the 8 devices"),
     ],
 )
 def test_a_mesh_that_does_not_divide_the_model_is_refused_by_name(changes, ways, cause):
@@ -53,7 +53,11 @@ def test_a_mesh_that_does_not_divide_the_model_is_refused_by_name(changes, ways,
 
 @pytest.mark.parametrize(
     ("size", "ways", "shape"),
-    [(2**10, {}, (1, 8, 1, 1)), (2**22, {}, (1, 1, 8, 1)), (2**22, {"expert_parallel": 2}, (1, 1, 2, 4))],
+    [
+        (2**10, {}, (1, 8, 1, 1, 1)),
+        (2**22, {}, (1, 1, 8, 1, 1)),
+        (2**22, {"expert_parallel": 2}, (1, 1, 2, 1, 4)),
+    ],
 )
 def test_a_layer_too_large_to_gather_is_split_by_default(size, ways, shape):
     model = read_config(settings(**KIMI | {"moe_intermediate_size": 3 * size}))

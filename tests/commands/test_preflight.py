@@ -30,7 +30,7 @@ def test_all_passes_and_a_run_is_left_as_it_was(capsys, tmp_path, model):
     FolderStore(run).put("run.json", b"ours")
     status, out, _ = call(capsys, "preflight", f"--run_dir={run}", model, "--devices.tensor_parallel=2")
     assert (status, verdicts(out)) == (0, dict.fromkeys(["store", "sandbox", "devices", "model"], "ok"))
-    assert "8 × cpu" in out and "fsdp 4 × expert 1 × tensor 2" in out
+    assert "8 × cpu" in out and "fsdp 4 × expert 1 × context 1 × tensor 2" in out
     assert {file.name: file.read_bytes() for file in run.iterdir()} == {"run.json": b"ours"}
 
 

@@ -68,7 +68,8 @@ MESHES = {
     "fsdp": {"devices": 2},
     "expert": {"devices": 4, "expert": 4},
     "tensor": {"devices": 2, "tensor": 2},
-    "mixed": {"devices": 8, "expert": 2, "tensor": 2},
+    "context": {"devices": 4, "context": 2},
+    "mixed": {"devices": 8, "expert": 2, "context": 2, "tensor": 2},
 }
 
 
