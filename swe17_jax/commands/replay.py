@@ -2,6 +2,7 @@
 
 import dataclasses
 import json
+import math
 from typing import Any
 
 import jax
@@ -54,11 +55,12 @@ def replay(config: ReplayConfig) -> Audit:
 
 
 def _nearest_mesh(model: ModelConfig, shape: object) -> Mesh:
-    match shape:
-        case [int(data), int(fsdp), int(expert), int(tensor)] if min(data, fsdp, expert, tensor) >= 1:
-            count = data * fsdp * expert * tensor
-            if count == jax.device_count() or (count < jax.device_count() and world.size() == 1):
-                return make_mesh(jax.devices()[:count], data=data, expert=expert, tensor=tensor)
+    """The mesh that a ledger entry lists, if this machine has the devices, and otherwise the default."""
+    if isinstance(shape, list) and len(shape) in (4, 5) and all(isinstance(n, int) and n > 0 for n in shape):
+        data, _, expert, tensor, context = [*shape, 1][:5]
+        count = math.prod(shape)
+        if count == jax.device_count() or (count < jax.device_count() and world.size() == 1):
+            return make_mesh(jax.devices()[:count], data=data, expert=expert, context=context, tensor=tensor)
     return mesh_for(model, DeviceConfig())
 
 

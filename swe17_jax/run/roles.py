@@ -46,7 +46,7 @@ from swe17_jax.sync.cache import Cache
 from swe17_jax.train.chooser import Chooser, LockstepChooser
 from swe17_jax.train.gradient import replays, rl_loss
 from swe17_jax.train.intake import GroupFormat
-from swe17_jax.train.learner import Learner
+from swe17_jax.train.learner import ARITHMETIC, Learner
 from swe17_jax.train.loop import Trainer
 from swe17_jax.train.step import Method
 
@@ -130,7 +130,11 @@ def _step_settings(config: RunConfig, dtype: str, mesh: Mesh) -> dict[str, Any]:
     found = flatten(config.sampling, "sampling.") | flatten(config.loss, "loss.")
     found |= flatten(config.optimizer, "optimizer.") | _mode(config).recorded
     found |= {name: importlib.metadata.version(name) for name in ("jax", "jaxlib", "flax", "optax")}
-    found |= {"dtype": dtype, "mesh": list(mesh.devices.shape), "processes": world.size()}
+    found |= {"arithmetic": ARITHMETIC, "dtype": dtype, "processes": world.size()}
+    # A context axis is listed last, and only if there is one, so that ledgers without it still compare equal.
+    found["mesh"] = [mesh.shape[axis] for axis in ("data", "fsdp", "expert", "tensor")]
+    if mesh.shape["context"] > 1:
+        found["mesh"].append(mesh.shape["context"])
     found["device"] = jax.devices()[0].device_kind
     found |= {name: os.environ.get(name, "") for name in ("XLA_FLAGS", "LIBTPU_INIT_ARGS")}
     if jax.default_backend() == "cpu":

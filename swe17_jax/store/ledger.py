@@ -100,4 +100,14 @@ def load_groups(store: Store, entry: Entry) -> list[Group]:
 
 def describe_changes(old: dict[str, Any], new: dict[str, Any]) -> list[str]:
     """A phrase for each difference between two entries' settings."""
-    return [f"{name} was {old.get(name)!r} and is {x!r}" for name, x in new.items() if old.get(name) != x]
+    old = {"arithmetic": 1, **old}  # the first version's entries do not name it
+
+    def describe(name: str) -> str:
+        if name == "arithmetic":
+            return (
+                "another release of swe17_jax took those steps, and it rounds differently "
+                f"(its arithmetic is version {old[name]}, and this one's is version {new[name]})"
+            )
+        return f"{name} was {old.get(name)!r} and is {new[name]!r}"
+
+    return [describe(name) for name in new if old.get(name) != new[name]]

@@ -34,6 +34,9 @@ from swe17_jax.train.gradient import Loss, Metrics, TrainState, accumulate, comb
 from swe17_jax.train.packing import Batch, Example, pack
 from swe17_jax.train.qk_clip import check_clippable
 
+# The ledger records this with each step. Raise it with any change to the bits that a step computes.
+ARITHMETIC = 2
+
 # A CPU would update them side by side, and hold all their temporaries at once. Other back ends ignore it.
 _ONE_PARAMETER_AT_A_TIME = {"xla_cpu_scheduler_type": "CPU_SCHEDULER_TYPE_MEMORY_OPTIMIZED"}
 

@@ -9,7 +9,6 @@ import pytest
 from flax.traverse_util import flatten_dict
 from jax.flatten_util import ravel_pytree
 
-from swe17_jax.commands.replay import ReplayConfig, replay
 from swe17_jax.model import load_model
 from swe17_jax.run.load import read_stored
 from swe17_jax.run.roles import make_method
@@ -18,8 +17,8 @@ from swe17_jax.store.folder import FolderStore
 from swe17_jax.sync.chunks import PUBLISHED, digest
 from swe17_jax.tasks.files import load_tasks
 from swe17_jax.train import checkpoints
+from swe17_jax.train.learner import ARITHMETIC
 from swe17_jax.train.step import learn
-from tests.stored.make import processor
 from tests.support.commands import call, json_lines
 from tests.support.groups import one_device
 
@@ -60,17 +59,20 @@ def test_it_replays_within_a_tolerance_anywhere(expected):
     assert np.linalg.norm(ravel_pytree(learner.state.params)[0] - end) < 0.01 * np.linalg.norm(end - start)
 
 
-def test_it_replays_bit_for_bit_where_it_was_made(expected):
-    found = replay(ReplayConfig("run"))
-    assert (found.from_step, found.to_step) == (0, 3)
-    if not found.matches and (found.differences or processor() != expected["processor"]):
-        pytest.skip(f"this machine is unlike the run's: {found.differences or 'another processor'}")
-    assert found.matches and found.digest == expected["digest"]
+def test_replay_says_why_it_does_not_give_the_stored_bits(expected, capsys):
+    """The run was made with older arithmetic. The test above holds this release close to its weights."""
+    status, out, err = call(capsys, "replay", "--run_dir=run", "--json")
+    found = json.loads(out)
+    assert (found["from_step"], found["to_step"]) == (0, 3)
+    assert status == 1 and not found["matches"] and found["digest"] != expected["digest"]
+    assert "another release of swe17_jax took those steps" in err
+    assert f"its arithmetic is version 1, and this one's is version {ARITHMETIC}" in err
+    assert not any(difference.startswith("mesh") for difference in found["differences"])
 
 
 def test_it_resumes(expected, capsys):
     status, _, err = call(capsys, "run", "--run_dir=run", "--steps=4", "--plugin=plugin.py:Parity")
-    assert status == 0 and "Resuming from checkpoint 3" in err
+    assert status == 0 and "Resuming from checkpoint 3" in err and "another release of swe17_jax" in err
     rows = json_lines(capsys, "report", "--run_dir=run")
     assert [row["step"] for row in rows] == [0, 1, 2, 3, 4] and rows[4]["mismatch_max"] < 1e-3
     assert json_lines(capsys, "replay", "--run_dir=run", "--from_step=3")[0]["matches"]
