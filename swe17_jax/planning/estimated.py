@@ -7,6 +7,7 @@ import jax.numpy as jnp
 import numpy as np
 from jax.sharding import AbstractMesh
 
+from swe17_jax.distributed.sharding import RULES, ways
 from swe17_jax.distributed.topology import Topology
 from swe17_jax.model.config import ModelConfig
 from swe17_jax.planning.config import PlanConfig
@@ -17,6 +18,7 @@ from swe17_jax.run.footprint import Workload, bytes_on_a_chip, layer_weights, tr
 
 # A collective's kind, its operands' bytes, and the mesh axes that it runs along.
 _Exchange = tuple[str, float, tuple[str, ...]]
+_SHARDS = RULES["embed"]  # the axes over which weights are stored in parts
 
 
 def training_needs(
@@ -28,7 +30,7 @@ def training_needs(
     }
     # Muon trades each matrix's parts, so that some device has it whole, and then trades them back.
     traded = 2 * memory["update"]["gradient"] if workload.optimizer.name == "muon" else 0
-    exchanges["update"] = [("all-to-all", traded, (axis,)) for axis in ("fsdp", "tensor")]
+    exchanges["update"] = [("all-to-all", traded, axes) for axes in (_SHARDS, ("tensor",))]
     return {
         name: Needs(memory[name], [_along(exchange, mesh, topology) for exchange in exchanges[name]])
         for name in memory
@@ -56,27 +58,28 @@ def _forward_passes(workload: Workload) -> int:
 
 def _weight_exchanges(model: ModelConfig, workload: Workload, mesh: AbstractMesh) -> Iterator[_Exchange]:
     """FSDP gathers a layer for each direction. Its gradient is then summed over all the other rows."""
-    width, fsdp = jnp.dtype(workload.dtype).itemsize, mesh.shape["fsdp"]
+    width, fsdp = jnp.dtype(workload.dtype).itemsize, ways(mesh, "embed")
     experts, others = width * sum(
         stack.length * np.array(layer_weights(model, stack, mesh)) for stack in model.stacks
     )
     tables = 2 * model.vocab_size * model.hidden_size * width
-    yield "all-gather", (2 * (experts + others) + tables) / fsdp, ("fsdp",)
-    yield "reduce-scatter", experts + others + tables, ("fsdp",)
-    yield "all-reduce", experts / fsdp, ("data", "context")
-    yield "all-reduce", (others + tables) / fsdp, ("data", "expert", "context")
+    yield "all-gather", (2 * (experts + others) + tables) / fsdp, _SHARDS
+    yield "reduce-scatter", experts + others + tables, _SHARDS
+    yield "all-reduce", experts / fsdp, ("data",)
+    yield "all-reduce", (others + tables) / fsdp, ("data", "expert")
 
 
 def _token_exchanges(model: ModelConfig, workload: Workload, mesh: AbstractMesh) -> Iterator[_Exchange]:
     """Each exchange of a forward pass has its transpose in the backward pass."""
     width, passes = jnp.dtype(workload.dtype).itemsize, _forward_passes(workload) + 1
-    tensor, context = mesh.shape["tensor"], mesh.shape.get("context", 1)
+    tensor, context = mesh.shape["tensor"], mesh.shape["context"]
     tokens = math.prod(workload.rows(model)) / context
     stream = tokens * model.hidden_size * width
     yield "all-gather", 2 * passes * model.layers * stream / tensor, ("tensor",)
     yield "reduce-scatter", 2 * passes * model.layers * stream, ("tensor",)
-    keys = tokens * max(model.kv_heads / tensor, 1) * sum(attention_channels(model)) * width
-    yield "all-gather", passes * model.layers * keys, ("context",)
+    heads = (model.heads + max(model.kv_heads, tensor * context)) / tensor
+    attended = tokens * heads * sum(attention_channels(model)) * width
+    yield "all-to-all", passes * model.layers * attended, ("context",)
     if experts := model.experts:
         yield "all-to-all", 2 * passes * len(experts.layers) * experts.active * stream / tensor, ("expert",)
 

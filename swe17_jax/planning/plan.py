@@ -20,7 +20,7 @@ from swe17_jax.planning.flops import muon_flops, training_flops
 from swe17_jax.planning.needs import Needs
 from swe17_jax.planning.roofline import roofline
 from swe17_jax.planning.traffic import bytes_by_kind
-from swe17_jax.run.devices import choose_mesh, on_devices
+from swe17_jax.run.devices import choose_mesh, for_engine, on_devices
 from swe17_jax.run.footprint import Workload
 from swe17_jax.run.roles import kept_per_token
 from swe17_jax.train.gradient import replays
@@ -54,7 +54,7 @@ def plan(config: PlanConfig, devices: Sequence[jax.Device] | None = None) -> dic
             needs |= estimated.training_needs(model, workload, mesh, topology)
         result |= {"mesh": dict(mesh.shape), **_step_costs(config, model, workload, mesh, topology, needs)}
     if config.role != "train":
-        mesh = choose_mesh(model, config.devices, topology.size, topology.slices, memory)
+        mesh = choose_mesh(model, for_engine(config.devices), topology.size, topology.slices, memory)
         if devices:
             programs = compiled.engine_programs(config, model, workload, on_devices(mesh, devices))
             needs |= {program.name: compiled.measure(program, topology) for program in programs}

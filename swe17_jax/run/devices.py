@@ -1,8 +1,9 @@
 """Chooses the mesh on which a model goes, or says why it does not go."""
 
+import dataclasses
 import itertools
 import math
-from collections.abc import Iterator, Sequence
+from collections.abc import Sequence
 
 import jax
 from jax.sharding import AbstractMesh, Mesh
@@ -43,6 +44,11 @@ def mesh_for(
     return on_devices(mesh, devices)
 
 
+def for_engine(config: DeviceConfig) -> DeviceConfig:
+    """The engine decodes a token at a time, so it has no use for the trainer's context axis."""
+    return dataclasses.replace(config, context_parallel=1)
+
+
 def on_devices(mesh: AbstractMesh, devices: Sequence[jax.Device]) -> Mesh:
     return make_mesh(devices, **{axis: size for axis, size in mesh.shape.items() if axis != "fsdp"})
 
@@ -62,7 +68,7 @@ def choose_mesh(
     `_alternatives` that serves is taken, or else the one that needs the least memory.
     """
     usual, needs = _usual_sizes(model, config, count, slices), {}
-    for sizes in (usual, *(_alternatives(config, usual, count) if memory else ())):
+    for sizes in (usual, *(_alternatives(model, config, usual, count) if memory else ())):
         if _refusal(model, sizes, count):
             continue
         mesh = _abstract(sizes, count)
@@ -108,11 +114,11 @@ def _usual_sizes(model: ModelConfig, config: DeviceConfig, count: int, slices: i
     return sizes
 
 
-def _alternatives(config: DeviceConfig, usual: Sizes, count: int) -> Iterator[Sizes]:
-    """Yields every other choice of the open sizes, from the one that should communicate least.
+def _alternatives(model: ModelConfig, config: DeviceConfig, usual: Sizes, count: int) -> list[Sizes]:
+    """Lists the choices of the open sizes, starting with the one that should communicate least.
 
     Devices that share a row exchange activations in every layer, so the fewest do. A context axis exchanges
-    only keys and values, so it comes before a tensor axis.
+    them only around attention, so it comes before a tensor axis.
     """
     divisors = [size for size in range(1, count + 1) if count % size == 0]
     open_axes = [axis for axis, size in _given(config).items() if not size and axis != "data"]
@@ -121,11 +127,14 @@ def _alternatives(config: DeviceConfig, usual: Sizes, count: int) -> Iterator[Si
         for sizes in itertools.product(divisors, repeat=len(open_axes))
     )
 
-    def cost(sizes: Sizes) -> tuple[float, ...]:
-        sharers = sizes["tensor"] * sizes.get("context", 1)
-        return sharers, sizes["tensor"], abs(math.log(sizes["expert"] / usual["expert"]))
+    def sharers(sizes: Sizes) -> int:
+        return sizes["context"] * sizes["tensor"]
 
-    yield from sorted(choices, key=cost)
+    def cost(sizes: Sizes) -> tuple[float, ...]:
+        return sharers(sizes), sizes["tensor"], abs(math.log(sizes["expert"] / usual["expert"]))
+
+    # The devices that share a row divide its heads between them, and its tokens: a multiple of 128.
+    return sorted((sizes for sizes in choices if math.gcd(model.heads, 128) % sharers(sizes) == 0), key=cost)
 
 
 def _split_by(model: ModelConfig) -> dict[str, dict[str, int]]:
@@ -154,9 +163,9 @@ def _refusal(model: ModelConfig, sizes: Sizes, count: int) -> str:
             if size % sizes[axis]:
                 flag = f"devices.{axis}_parallel"
                 return f"{flag} is {sizes[axis]}, which does not divide the model's {size} {name}"
-    if model.hidden_size % fsdp:
+    if model.hidden_size % (sharding := fsdp * sizes["context"]):
         return (
-            f"FSDP is left {fsdp} devices, which does not divide the model's hidden size of "
+            f"FSDP is left {sharding} devices, which does not divide the model's hidden size of "
             f"{model.hidden_size}; give more to --devices.data_parallel, expert_parallel or tensor_parallel"
         )
     return ""

@@ -83,7 +83,7 @@ def layer_weights(model: ModelConfig, stack: Stack, mesh: AbstractMesh) -> tuple
 
 def _gradient_temporaries(model: ModelConfig, workload: Workload, mesh: AbstractMesh) -> int:
     width, tensor, hidden = jnp.dtype(workload.dtype).itemsize, ways(mesh, "heads"), model.hidden_size
-    tokens = math.prod(workload.rows(model)) // mesh.shape.get("context", 1)
+    tokens = math.prod(workload.rows(model)) // ways(mesh, "tokens")
     saved, busiest = model.layers * tokens // tensor * hidden * width, 0
     for stack in model.stacks:
         products = tokens * _product_channels(model, stack, tensor) * width

@@ -77,6 +77,14 @@ def test_without_its_compiler_a_tpu_gets_an_estimate_that_says_so(tmp_path, caps
     assert status == 0 and out.startswith("This is an estimate") and "Does not fit, by estimate" in out
 
 
+def test_only_the_trainer_has_a_context_axis(tmp_path, capsys, monkeypatch):
+    monkeypatch.setattr(planning, "has_tpu_compiler", lambda: False)
+    (tmp_path / "config.json").write_text(json.dumps(settings()))
+    flags = f"--model={tmp_path}", "--topology=v5e:2x4", "--devices.context_parallel=2"
+    (result,) = json_lines(capsys, "plan", *flags)
+    assert (result["mesh"]["context"], result["rollout_mesh"]["context"]) == (2, 1)
+
+
 def test_the_roofline_of_a_step_that_arithmetic_bounds(tmp_path, capsys, monkeypatch):
     monkeypatch.setattr(planning, "has_tpu_compiler", lambda: False)
     (tmp_path / "config.json").write_text(json.dumps(QWEN3_8B))

@@ -43,7 +43,7 @@ def needed(model, context, mesh):
         (QWEN3_MOE | {"num_experts": 6}, {"expert_parallel": 4}, "expert_parallel is 4.* 6 experts"),
         ({}, {"expert_parallel": 2}, "the model has no experts"),
         ({"hidden_size": 36, "head_dim": 8}, {}, "FSDP is left 8 devices.*hidden size of 36"),
-        ({}, {"data_parallel": 3}, "3 × 1 × 1, which does not divide the 8 devices"),
+        ({}, {"data_parallel": 3}, "3 × 1 × 1 × 1, which does not divide the 8 devices"),
     ],
 )
 def test_a_mesh_that_does_not_divide_the_model_is_refused_by_name(changes, ways, cause):
@@ -91,7 +91,8 @@ def test_a_row_is_shared_by_as_few_devices_as_let_it_fit():
     )
     assert split(short) == {"fsdp": 8}
     assert needed(model, 1 << 17, long) <= memory < needed(model, 1 << 17, short)
-    half = DeviceConfig(tensor_parallel=8 // long.shape["fsdp"] // 2)
+    assert set(split(long)) == {"fsdp", "context"}
+    half = DeviceConfig(context_parallel=long.shape["context"] // 2)
     assert needed(model, 1 << 17, choose_mesh(model, half, 8, 1, 0)) > memory
 
 
