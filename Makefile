@@ -1,10 +1,11 @@
 PYTHON ?= python3
 VENV ?= .venv
+PYTEST = $(VENV)/bin/pytest -n 2 --dist loadfile --no-loadscope-reorder
 SUDO := $(if $(filter 0,$(shell id -u)),,sudo)
 # Many images set this. Each of the tests' many processes would then compile all that it imports.
 unexport PYTHONDONTWRITEBYTECODE
 
-.PHONY: run ablations figures bench test test-slow test-vllm lint bubblewrap podman chromium
+.PHONY: run ablations figures bench test test-slow test-pod test-vllm lint bubblewrap podman chromium
 
 # For example: make run ARGS=--preset=tiny
 run: $(VENV)/.installed bubblewrap
@@ -25,10 +26,14 @@ bench: $(VENV)/.installed
 	$(VENV)/bin/python -m experiments.bench $(ARGS)
 
 test: $(VENV)/.installed-test bubblewrap podman chromium
-	$(VENV)/bin/pytest -n 2 --dist loadfile --no-loadscope-reorder -m 'not slow' $(ARGS)
+	$(PYTEST) -m 'not slow and not pod' $(ARGS)
 
-test-slow: $(VENV)/.installed-test bubblewrap
-	$(VENV)/bin/pytest -m slow $(ARGS)
+test-slow: $(VENV)/.installed-test bubblewrap podman chromium
+	$(PYTEST) -m slow $(ARGS)
+
+# A whole run on roles of two processes each.
+test-pod: $(VENV)/.installed-test bubblewrap
+	$(VENV)/bin/pytest -m pod $(ARGS)
 
 # Against a real server, on loopback.
 test-vllm: $(VENV)/.installed-test bubblewrap

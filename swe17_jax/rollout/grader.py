@@ -25,6 +25,7 @@ class Grader:
         self._broken = 0
 
     async def __call__(self, task: Task, changes: Submission) -> Grade:
+        """Grades a submission, or waits for the grade of an equal one."""
         # A training and a held-out task may share an id.
         key = id(task), _digest(changes)
         if key not in self._grades:

@@ -20,6 +20,7 @@ class Soundness:
         self._dropped: set[str] = set()
 
     async def __call__(self, task: Task) -> bool:
+        """Checks the task the first time, and remembers the answer."""
         if task.id not in self._faults:
             self._faults[task.id] = self._pool.submit(verifier_of(task, self._config).fault)
         try:

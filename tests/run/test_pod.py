@@ -9,7 +9,7 @@ from tests.support.cluster import Cluster
 from tests.support.tiny_kimi import run_on_two_pairs, start_pair, write_tiny_kimi
 
 
-@pytest.mark.slow
+@pytest.mark.pod
 def test_a_run_survives_a_kill_and_its_replay_matches(tmp_path):
     write_tiny_kimi(tmp_path / "model", num_hidden_layers=2, first_k_dense_replace=0)  # half the compiling
     run_on_two_pairs(tmp_path, 6, {5: signal.SIGKILL})
