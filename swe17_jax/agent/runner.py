@@ -16,7 +16,7 @@ from swe17_jax.errors import InputError, SandboxError
 from swe17_jax.progress import say_once
 from swe17_jax.protocols import Sandbox
 from swe17_jax.records import CHEAT, DETAIL_CHARACTERS, Grade, Message, Submission, Task
-from swe17_jax.sandbox.turns import Stopwatch
+from swe17_jax.sandbox.stopwatch import Stopwatch
 from swe17_jax.sandbox.workspace import Workspace
 
 T = TypeVar("T")

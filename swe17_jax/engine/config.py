@@ -12,7 +12,7 @@ KEY_VARIABLE = "VLLM_API_KEY"
 
 
 def addresses(servers: str) -> list[str]:
-    """Of a flag's value. The messages never repeat one, which might hold a password."""
+    """Splits the value of --engine.servers. No error quotes an address, which might hold a password."""
     found = [part.strip().rstrip("/").removesuffix("/v1") for part in servers.split(",") if part.strip()]
     for address in found:
         require(not {"@", "?"} & set(address), f"a server's address may hold no secret; use {KEY_VARIABLE}")
@@ -27,6 +27,8 @@ def addresses(servers: str) -> list[str]:
 
 @dataclasses.dataclass(frozen=True)
 class EngineConfig:
+    """The `--engine.*` flags."""
+
     slots: int = option(
         64, "Sequences decoded together. Twice as many episodes are in play.", scope=Scope.CHANGEABLE
     )
@@ -65,6 +67,7 @@ class EngineConfig:
 
 
 def check_request(request: Request, vocab_size: int, length: int) -> None:
+    """Raises InputError unless an engine with this vocabulary and context length can take the request."""
     prompt = request.prompt
     require(prompt and request.max_tokens > 0, "a request needs a prompt and room for one token")
     require(min(prompt) >= 0 and max(prompt) < vocab_size, "a prompt's token is outside the vocabulary")

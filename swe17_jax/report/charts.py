@@ -1,6 +1,7 @@
 """The report's figures, as SVG."""
 
 import io
+import math
 from collections import Counter
 from collections.abc import Iterable, Sequence
 
@@ -37,14 +38,14 @@ _STYLE = {
 
 
 def series(rows: Sequence[Row], name: str) -> np.ndarray:
-    """Steps, and the mean, least and greatest value of each of at most POINTS runs of them: [4, points]."""
+    """A metric in at most POINTS buckets: each one's step, and its mean, least and greatest value."""
     pairs = np.array([(row["step"], row[name]) for row in rows if row.get(name) is not None])
     parts = np.array_split(pairs, min(len(pairs), POINTS)) if len(pairs) else []
     return np.array([(*part.mean(0), part[:, 1].min(), part[:, 1].max()) for part in parts]).reshape(-1, 4).T
 
 
 def budget_phases(rows: Sequence[Row]) -> list[tuple[float, int]]:
-    """The left edge and the width of each."""
+    """The left edge and the width, in steps, of each phase in which the length penalty was on."""
     active = np.array([row["step"] for row in rows if row.get("budget/active")])
     phases = np.split(active, np.flatnonzero(np.diff(active) > 1) + 1)
     return [(phase[0] - 0.5, len(phase)) for phase in phases if len(phase)]
@@ -67,10 +68,12 @@ def _plot(axes: Axes, rows: Sequence[Row], name: str, colour: str) -> None:
 
 def curves(runs: Sequence[Sequence[Row]]) -> list[str]:
     """A figure for each panel, with the runs overlaid."""
-    figures, last = [], max((rows[-1]["step"] for rows in runs if rows), default=0)
+    figures = []
+    last = max((rows[-1]["step"] for rows in runs if rows), default=0)
     with matplotlib.rc_context(_STYLE):  # type: ignore[arg-type]
         for name, title in PANELS.items():
-            axes = (figure := Figure(figsize=(4, 2.6), layout="constrained")).subplots()
+            figure = Figure(figsize=(4, 2.6), layout="constrained")
+            axes = figure.subplots()
             for rows, colour in zip(runs, COLOURS, strict=False):
                 _plot(axes, rows, name, colour)
             if not any(row.get(name) is not None for rows in runs for row in rows):
@@ -83,8 +86,12 @@ def curves(runs: Sequence[Sequence[Row]]) -> list[str]:
 
 
 def timeline(steps: int, taken: Iterable[tuple[int, int, Sequence[str]]]) -> str:
-    """`taken` has each step, the trainer's epoch in it, and the host of each group that it took."""
-    width, epochs = -(-steps // POINTS), dict[int, int]()
+    """A figure of which hosts fed which steps, with a line at each restart of the trainer.
+
+    `taken` has each step, the trainer's epoch in it, and the host of each group that it took.
+    """
+    width = math.ceil(steps / POINTS)
+    epochs: dict[int, int] = {}
     hosts: dict[str, Counter[int]] = {}
     for step, epoch, names in taken:
         epochs.setdefault(epoch, step)
@@ -92,12 +99,15 @@ def timeline(steps: int, taken: Iterable[tuple[int, int, Sequence[str]]]) -> str
             hosts.setdefault(name, Counter())[(step - 1) // width] += 1
     shown = set(sorted(hosts, key=lambda name: -hosts[name].total())[:_HOSTS])
     lines = {name: number for number, name in enumerate(name for name in hosts if name in shown)}
-    labels = [name[:24] for name in lines] + [f"{len(hosts) - _HOSTS} others"] * (len(hosts) > _HOSTS)
-    counts = np.zeros((max(len(labels), 1), -(-steps // width)))
+    labels = [name[:24] for name in lines]
+    if len(hosts) > _HOSTS:
+        labels.append(f"{len(hosts) - _HOSTS} others")
+    counts = np.zeros((max(len(labels), 1), math.ceil(steps / width)))
     for name, own in hosts.items():
         counts[lines.get(name, -1), [*own]] += [*own.values()]
     with matplotlib.rc_context(_STYLE):  # type: ignore[arg-type]
-        axes = (figure := Figure(figsize=(12, 1.1 + 0.18 * len(counts)), layout="constrained")).subplots()
+        figure = Figure(figsize=(12, 1.1 + 0.18 * len(counts)), layout="constrained")
+        axes = figure.subplots()
         extent = 0.5, counts.shape[1] * width + 0.5, len(counts) - 0.5, -0.5
         rates = np.ma.masked_equal(counts, 0) / np.minimum(steps - width * np.arange(counts.shape[1]), width)
         image = axes.imshow(rates, "Blues", aspect="auto", interpolation="nearest", extent=extent, vmin=0)

@@ -1,4 +1,4 @@
-"""Episodes as passages of text."""
+"""Shows episodes as text, for the terminal and for the report."""
 
 import re
 import textwrap
@@ -15,6 +15,7 @@ _CONTROL = re.compile("[\x00-\x08\x0b-\x1f\x7f-\x9f\u202a-\u202e\u2066-\u2069]")
 
 
 def plain(text: str) -> str:
+    """Escapes the control characters that a terminal would obey."""
     return _CONTROL.sub(lambda found: ascii(found[0])[1:-1], text)
 
 
@@ -24,7 +25,7 @@ def _versions(versions: np.ndarray) -> str:
 
 
 def headline(episode: Episode, reward: float | None = None) -> str:
-    """`reward` is what it was trained with, if it was."""
+    """One line that sums an episode up. `reward` is what it was trained with, if it was."""
     score = "left out" if episode.score is None else f"score {episode.score:g}"
     penalty = f", {reward:g} after the length penalty" if reward not in (None, episode.score) else ""
     versions = np.concatenate([segment.samples.versions for segment in episode.segments])
@@ -41,7 +42,7 @@ def verdict(episode: Episode) -> list[tuple[str, str]]:
 
 
 def _replies(segment: Segment) -> list[np.ndarray]:
-    """For each, its indices among the sampled tokens."""
+    """For each reply, its indices among the segment's sampled tokens."""
     return np.split(np.arange(len(segment.positions)), np.flatnonzero(np.diff(segment.positions) > 1) + 1)
 
 
@@ -55,17 +56,23 @@ class Passage(NamedTuple):
 
 
 def contexts(episode: Episode) -> Iterator[tuple[str, Segment, list[Passage]]]:
-    """Each one's title, and its passages in order."""
+    """For each context of an episode: a title, its segment, and its passages in order."""
     turn = 0
     for number, segment in enumerate(episode.segments, 1):
-        end, replies, passages = 0, _replies(segment), []
+        replies = _replies(segment)
+        passages = []
+        end = 0
         for reply in replies:
             first, last = segment.positions[reply[[0, -1]]]
             given = "observation" if end else "prompt"
             passages.append(Passage(given, given.title(), slice(end, first), reply[:0]))
             is_summary = episode.summary_tokens and reply is replies[-1] and number < len(episode.segments)
-            turn, end = turn + (not is_summary), last + 1
-            kind, title = ("summary", "Summary") if is_summary else ("turn", f"Turn {turn}")
+            if is_summary:
+                kind, title = "summary", "Summary"
+            else:
+                turn += 1
+                kind, title = "turn", f"Turn {turn}"
+            end = last + 1
             title += f" ({len(reply)} tokens, {_versions(segment.samples.versions[reply])})"
             passages.append(Passage(kind, title, slice(first, end), reply))
         yield f"Context {number} of {len(episode.segments)}: {len(segment.tokens)} tokens", segment, passages

@@ -15,16 +15,19 @@ _FLUSH_S = 30
 
 
 class EventWriter:
-    """Each flush is a file of its own, which TensorBoard reads in the order of their names."""
+    """Writes metrics for TensorBoard. Each flush is a new file, and they are read in order of name."""
 
     def __init__(self, store: Store) -> None:
-        """It starts afresh: given all the stored metrics, the events have no gap or repeat after a resume."""
+        """Deletes earlier event files. The caller adds all rows again, so a resume leaves no gap."""
         list(in_threads(store.delete, (k for k in store.list(layout.TENSORBOARD) if k.startswith(_PREFIX))))
-        self._store, self._flushed = store, time.monotonic()
-        self._keys = map(f"{_PREFIX}{int(time.time())}.{{:08d}}".format, itertools.count())
+        self._store = store
+        self._flushed = time.monotonic()
+        started = int(time.time())
+        self._keys = (f"{_PREFIX}{started}.{number:08d}" for number in itertools.count())
         self._events: list[dict] = []
 
     def add(self, rows: list[Row]) -> None:
+        """Buffers these rows, and flushes if it has not done so for a while."""
         for row in rows:
             # Not add_scalar, which would rename pass@1 to pass_1.
             values = [{"tag": n, "simple_value": x} for n, x in row.items() if n != "step" and x is not None]
@@ -33,6 +36,7 @@ class EventWriter:
             self.flush()
 
     def flush(self) -> None:
+        """Writes the buffered rows as one file."""
         if not self._events:
             return
         # Imported late: where PyTorch is installed, tensorboardX takes seconds to import it.

@@ -28,6 +28,7 @@ class MetricsReader:
 
     @property
     def rows(self) -> list[Row]:
+        """Every row read so far, in order of step."""
         return [self._rows[step] for step in sorted(self._rows)]
 
     def refresh(self) -> list[Row]:
@@ -67,12 +68,14 @@ class MetricsReader:
 
 
 def read_metrics(store: Store) -> list[Row]:
+    """All of a run's metrics, a row for each step."""
     reader = MetricsReader(store)
     reader.refresh()
     return reader.rows
 
 
 def describe_evaluation(row: Row) -> str:
+    """A sentence that gives a row's held-out pass@1, and its gain since step 0."""
     if "eval/pass@1" not in row:
         return f"Step {row['step']}: the sandbox broke in every held-out episode"
     text = f"Step {row['step']}: held-out pass@1 {row['eval/pass@1']:.1%}"

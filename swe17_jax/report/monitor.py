@@ -21,18 +21,24 @@ _SHOWN = {
 
 
 class Monitor:
+    """Follows a run from its store. `watch` is called with all the rows whenever there are new ones."""
+
     def __init__(self, store: Store, steps: int, watch: Callable[[list[Row]], object] | None = None) -> None:
         self._watch = watch
-        self._store, self._reader, self._events = store, MetricsReader(store), EventWriter(store)
+        self._store = store
+        self._reader = MetricsReader(store)
+        self._events = EventWriter(store)
         self._shown: dict[str, str] = {}
         self._record(self._reader.refresh())
         self._bar = bar("Training", steps, initial=self._reader.step, unit="step", miniters=0, smoothing=0)
 
     @property
     def rows(self) -> list[Row]:
+        """The run's metrics so far."""
         return self._reader.rows
 
     def refresh(self) -> None:
+        """Reads what is new, and updates the bar and TensorBoard."""
         self._record(self._reader.refresh())
         trainer = documents.read_or_skip(self._store, layout.TRAINER_STATUS, TrainerStatus)
         parts = [f"{label} {text}" for label, text in self._shown.items()]

@@ -3,6 +3,7 @@
 import dataclasses
 import functools
 import importlib.resources
+import itertools
 import math
 from collections.abc import Iterable, Sequence
 from typing import Any
@@ -20,11 +21,13 @@ from swe17_jax.tokenizer.text import Tokenizer
 EPISODE_BYTES = 12_000_000  # of the whole page
 _ENDS = 500  # tokens that are shown at each end of a long passage
 _PASSAGES = 16  # and passages at each end of a long episode, besides as many summaries
-_SHADES = 2, 3, 5, 9, 17  # the least kept-set of each
+_SHADES = 2, 3, 5, 9, 17  # the smallest kept-set that gets each shade
 
 
 @dataclasses.dataclass(frozen=True)
 class Run:
+    """What the report shows of one run."""
+
     name: str
     config: dict[str, Any]
     rows: list[Row]
@@ -42,7 +45,9 @@ def _macros() -> Any:
 
 def _pieces(segment: Segment, passage: Passage, tokenizer: Tokenizer) -> Iterable[tuple[str, str, str]]:
     """Text, with its class and tooltip if it has any."""
-    start, count, samples = passage.span.start, passage.span.stop - passage.span.start, segment.samples
+    samples = segment.samples
+    start = passage.span.start
+    count = passage.span.stop - start
     parts = [range(count)] if count <= 2 * _ENDS else [range(_ENDS), range(count - _ENDS, count)]
     for part in parts:
         if part.start:
@@ -55,24 +60,27 @@ def _pieces(segment: Segment, passage: Passage, tokenizer: Tokenizer) -> Iterabl
         for text, index in zip(texts, passage.sampled[part], strict=True):
             size, chance = samples.kept_sizes[index], math.exp(min(samples.logprobs[index], 0))
             shade = np.searchsorted(_SHADES, size, "right") if size else len(_SHADES)
-            yield text, f"k{shade}" * bool(shade), f"{chance:.2g}, of {size or 'all'}"
+            yield text, f"k{shade}" if shade else "", f"{chance:.2g}, of {size or 'all'}"
 
 
 def render_episode(title: str, episode: Episode, tokenizer: Tokenizer) -> Markup:
+    """An episode as HTML, with each sampled token shaded by the size of its kept-set."""
     every = [(name, segment, each) for name, segment, passages in contexts(episode) for each in passages]
     summaries = [number for number, (_, _, each) in enumerate(every) if each.kind == "summary"]
     numbers = range(len(every))
     shown = sorted({*numbers[:_PASSAGES], *numbers[-_PASSAGES:], *summaries[:_PASSAGES]})
-    passages = [
-        (number - before - 1, every[number][0], every[number][2], _pieces(*every[number][1:], tokenizer))
-        for before, number in zip([-1, *shown], shown, strict=False)
-    ]
+    passages = []
+    for before, number in itertools.pairwise([-1, *shown]):
+        name, segment, passage = every[number]
+        left_out = number - before - 1
+        passages.append((left_out, name, passage, _pieces(segment, passage, tokenizer)))
     cheat = episode.reason if episode.reason.startswith(CHEAT) else ""
     solved = (episode.score or 0) >= SUCCESS
     return _macros().episode(title[:1000], cheat[:200], solved, passages, verdict(episode))
 
 
 def render(runs: Sequence[Run]) -> str:
+    """The whole page, which compares these runs."""
     names = sorted({name for run in runs for name in run.config})
     differing = [name for name in names if len({repr(run.config.get(name)) for run in runs}) > 1]
     latest = [[describe_evaluation(row) for row in run.rows if "eval/errors" in row][-1:] for run in runs]

@@ -19,7 +19,7 @@ def pass_at_k(samples: int, passed: int, k: int) -> float:
 
 
 def _per_task(evaluation: Evaluation, k: int) -> dict[int, float]:
-    """Episodes whose sandbox broke are left out, and so is a task with fewer than k others."""
+    """pass@k by task. Episodes whose sandbox broke are left out, and so is a task with fewer than k left."""
     scored = ([score for score in scores if score is not None] for scores in evaluation.scores)
     return {
         i: pass_at_k(len(own), sum(s >= SUCCESS for s in own), k)
@@ -43,9 +43,8 @@ def _wilson(mean: float, variance: float, families: int, most: int) -> tuple[flo
     trials = min(mean * (1 - mean) / variance, most) if variance > 1e-12 else families
     spread = float(stdtrit(families - 1, 0.975)) ** 2 / trials
     centre, radius = mean + spread / 2, math.sqrt(spread * (mean * (1 - mean) + spread / 4))
-    return max(0.0, min(mean, (centre - radius) / (1 + spread))), min(
-        1.0, max(mean, (centre + radius) / (1 + spread))
-    )
+    low, high = (centre - radius) / (1 + spread), (centre + radius) / (1 + spread)
+    return max(0.0, min(mean, low)), min(1.0, max(mean, high))
 
 
 def summarise(evaluation: Evaluation) -> dict[str, float]:

@@ -15,6 +15,7 @@ _OF_A_HOST = ("name", "version", "digest", "tokens_per_s", "fetch_s", "pause_s",
 
 
 def read_status(store: Store) -> dict[str, Any]:
+    """What `swe17 status` shows: the step, the latest version, and each role's last heartbeat."""
     config = read_run(store).config
     steps, silence_s = config["steps"], config.get("sync.silence_s", SyncConfig.silence_s)
     trainer = documents.read_or_skip(store, layout.TRAINER_STATUS, TrainerStatus)

@@ -19,7 +19,7 @@ _MIN_FREE_BYTES = 1 << 20
 
 
 class FolderSandbox:
-    """A subclass says how to furnish the folder and how to run a command."""
+    """Implements `protocols.Sandbox`. A subclass says how to fill the folder and how to run a command."""
 
     def __init__(self, config: SandboxConfig) -> None:
         self._config = config
@@ -38,6 +38,7 @@ class FolderSandbox:
             raise SandboxError(f"cannot make a workspace: {error}") from error
 
     def run(self, argv: Sequence[str], *, stdin: str = "") -> Outcome:
+        """Runs a command in the workspace, under the limits."""
         require(argv and not any("\0" in arg for arg in argv), "a command is empty or holds a NUL")
         try:
             with contextlib.suppress(PermissionError):  # a container's root may have taken it
@@ -51,24 +52,31 @@ class FolderSandbox:
         return outcome
 
     def read(self, path: str) -> str:
+        """The text of a regular file."""
         return folder.read(self._workspace, path)
 
     def write(self, path: str, text: str) -> None:
+        """Writes a file, and the folders above it."""
         folder.write(self._workspace, path, text)
 
     def files(self) -> list[str]:
+        """The paths of the regular files, in order."""
         return [path for path, kind in folder.walk(self._workspace).items() if kind == Kind.FILE]
 
     def walk(self, skips: Callable[[str, list[str]], bool]) -> Mapping[str, Kind]:
+        """Every file, link and folder, except the folders that `skips` chooses."""
         return folder.walk(self._workspace, skips)
 
     def get(self, path: str) -> Node:
+        """The file, link or folder at a path."""
         return folder.get(self._workspace, path)
 
     def put(self, changes: Submission) -> None:
+        """Replaces whatever is at each path."""
         folder.put(self._workspace, changes)
 
     def close(self) -> None:
+        """Removes the workspace."""
         self._cleanup.detach()
         _remove(self._root)
 

@@ -16,6 +16,8 @@ MAX_BUILD_MB = 16 << 10  # of a container's files, since a repository's build ca
 
 @dataclasses.dataclass(frozen=True)
 class SandboxConfig:
+    """The `--sandbox.*` flags."""
+
     kind: str = option(
         "bubblewrap",
         "Where model-written code runs, unless its task names an image. 'unisolated' is a bare process with "
@@ -46,4 +48,5 @@ class SandboxConfig:
 
 
 def usable_cores() -> int:
+    """The number of cores on which this process may run."""
     return len(os.sched_getaffinity(0)) if hasattr(os, "sched_getaffinity") else os.cpu_count() or 1

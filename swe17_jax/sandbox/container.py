@@ -88,21 +88,25 @@ done
 
 
 class ContainerSandbox(FolderSandbox):
+    """Runs commands in a task's image, with Docker or Podman. The workspace is a copy of its workdir."""
+
     python = "python3"
 
     def __init__(self, config: SandboxConfig, image: str, workdir: str) -> None:
         self._image = container_engine.find_image(config.container, image)
         given = workdir or self._image.workdir.rstrip("/")
-        self._workdir, self._is_copy = posixpath.normpath(given or WORKSPACE), bool(given)
+        self._workdir = posixpath.normpath(given or WORKSPACE)
+        self._is_copy = bool(given)
         plain = self._workdir.isprintable() and ":" not in self._workdir  # which separates a mount's fields
         if not (plain and self._workdir.startswith("/") and self._workdir.strip("/")):
             raise BrokenTask(f"its workdir {given!r:.80} is not an absolute path below /, without ':'")
-        self._history: list[str] = []
+        self._history: list[str] = []  # the .git folders above the workdir, which commands must not see
         self._disk: Disk | None = None
         super().__init__(config)
         self._disk = Disk(self._root, max(config.disk_mb, MAX_BUILD_MB), counts_all_writes=True)
 
     def close(self) -> None:
+        """Removes the workspace, including files that the container's root still owns."""
         super().close()
         if os.path.exists(self._root):  # a command kept its files from being handed back
             with contextlib.suppress(SandboxError, OSError):
@@ -149,18 +153,22 @@ class ContainerSandbox(FolderSandbox):
     def _contain(
         self, options: list[str], argv: Sequence[str], stdin: bytes, config: SandboxConfig, hand_back: bool
     ) -> Outcome:
-        image, name = self._image, f"swe17-{secrets.token_hex(8)}"
+        """Runs a command in a new container. With `hand_back`, its files go to the user who runs swe17."""
+        image = self._image
+        name = f"swe17-{secrets.token_hex(8)}"
         with contextlib.ExitStack() as stack:
-            source, status = (stack.enter_context(tempfile.NamedTemporaryFile(dir=self._root)) for _ in "12")
+            source = stack.enter_context(tempfile.NamedTemporaryFile(dir=self._root))
+            status = stack.enter_context(tempfile.NamedTemporaryFile(dir=self._root))
             source.write(stdin)
             source.flush()
             lifeline = os.pipe()
             for end in lifeline:
                 stack.callback(os.close, end)
+            init = _INIT.format(name=name, start=process.START)
             command = [
                 *("/bin/sh", "-c", _WATCH, name, image.engine, "run", f"--name={name}", *_OPTIONS, *options),
                 *(f"--volume={source.name}:/.swe17/stdin:ro,z", f"--volume={status.name}:/.swe17/status:z"),
-                *(image.id, "-c", _INIT.format(name=name, start=process.START), "y" * hand_back, *argv),
+                *(image.id, "-c", init, "y" if hand_back else "", *argv),
             ]
             try:
                 outcome = process.run(

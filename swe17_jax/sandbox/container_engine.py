@@ -16,6 +16,8 @@ _CALL_S = 120.0
 
 @dataclasses.dataclass(frozen=True)
 class Image:
+    """An image that is on this machine, and the engine that has it."""
+
     engine: str  # the program's path
     name: str
     id: str
@@ -32,7 +34,7 @@ class _Inspected(msgspec.Struct, rename="pascal"):
 
 
 def find_image(program: str, name: str) -> Image:
-    """`program` is the engine to ask, or empty to ask those that are installed."""
+    """Looks an image up. `program` is the engine to ask, or empty to ask each that is installed."""
     if not re.fullmatch(r"[A-Za-z0-9][A-Za-z0-9_.:/@-]{0,511}", name):
         raise BrokenTask(f"{name!r:.80} is not the name of an image")
     for engine in _installed(program):

@@ -38,12 +38,13 @@ def check_files(files: Mapping[str, str]) -> None:
 
 
 def read(root: str, path: str) -> str:
-    """Bytes that are not UTF-8 become lone surrogates, which `write` turns back."""
+    """Reads a text file. Bytes that are not UTF-8 become lone surrogates, which `write` turns back."""
     with _parent(root, path, _split_plain(path)) as (parent, name):
         return _read(path, name, parent).decode(errors="surrogateescape")
 
 
 def write(root: str, path: str, text: str) -> None:
+    """Writes a text file, and the folders above it."""
     data = _encode(path, text, "surrogateescape")
     with (
         _parent(root, path, _split_plain(path), make=True) as (parent, name),
@@ -53,6 +54,7 @@ def write(root: str, path: str, text: str) -> None:
 
 
 def get(root: str, path: str) -> Node:
+    """The file, link or folder at a path."""
     with _parent(root, path, _split(path)) as (parent, name):
         mode = os.lstat(name, dir_fd=parent).st_mode
         if stat.S_ISLNK(mode):
@@ -63,7 +65,7 @@ def get(root: str, path: str) -> Node:
 
 
 def put(root: str, changes: Submission) -> None:
-    """Each replaces whatever is at its path, and any file or link that stands where it needs a folder."""
+    """Replaces whatever is at each path, and any file or link that stands where a folder is needed."""
     for path, new in sorted(changes.items()):
         if new is None:
             with contextlib.suppress(InputError), _parent(root, path, _split(path)) as (parent, name):
@@ -79,12 +81,15 @@ def put(root: str, changes: Submission) -> None:
 
 
 def walk(root: str, skips: Callable[[str, list[str]], bool] = lambda folder, names: False) -> dict[str, Kind]:
-    """Every file, link and folder, in order, but the folders that `skips` chooses by path and contents."""
+    """Every file, link and folder, in order, except the folders that `skips` chooses by path and contents."""
     if not os.path.isdir(root):
         raise SandboxError(f"the workspace {root} is gone")
-    found, folders, count = {}, [""], 0
+    found = {}
+    folders = [""]
+    count = 0
     while folders:
-        folder, entries = folders.pop(), []
+        folder = folders.pop()
+        entries = []
         # One that is locked, or too deep to name, holds nothing that could be read.
         with contextlib.suppress(OSError), os.scandir(f"{root}/{folder}") as listing:
             for entry in listing:
@@ -115,7 +120,7 @@ def _split(path: str) -> list[str]:
 
 
 def _split_plain(path: str) -> list[str]:
-    """For a path that a person or a model wrote, where an odd character is a slip."""
+    """Splits a path that a person or a model wrote, in which an odd character is a mistake."""
     parts, name = _split(path), f"path {path[:80]!r}"
     require(path.isprintable() and "\\" not in path, _not_plain(name))
     require(len(path) <= 1024 and all(len(part.encode()) <= 255 for part in parts), f"{name} is too long")
@@ -143,7 +148,7 @@ def _read(path: str, name: str, parent: int) -> bytes:
 
 
 def _mode(name: str, parent: int) -> int:
-    """0 if nothing is there."""
+    """The entry's type and permissions, or 0 if nothing is there."""
     try:
         return os.lstat(name, dir_fd=parent).st_mode
     except FileNotFoundError:

@@ -7,15 +7,17 @@ from pathlib import Path
 
 from swe17_jax.errors import SandboxError
 from swe17_jax.protocols import Outcome
-from swe17_jax.sandbox import bubblewrap, census, interpreter, process
+from swe17_jax.sandbox import bubblewrap, interpreter, process, procfs
 from swe17_jax.sandbox.base import WORKSPACE, FolderSandbox
 from swe17_jax.sandbox.config import SandboxConfig
 from swe17_jax.sandbox.watch import Disk
 
 
 class LocalSandbox(FolderSandbox):
+    """Runs this machine's programs, and a Python that has only pytest and `--sandbox.packages`."""
+
     def __init__(self, config: SandboxConfig, paths: Iterable[str] = ()) -> None:
-        """`paths` are the task's. An installed copy of a package among them would show the solution."""
+        """`paths` are the task's files. A library that is among them is hidden: it holds the solution."""
         self._isolated = config.kind == "bubblewrap"
         self._toolchains = _toolchains(config)
         offered = interpreter.libraries(config.packages and _existing(config.packages, "packages"))
@@ -46,7 +48,7 @@ class LocalSandbox(FolderSandbox):
         if self._isolated:
             tools = {"python": f"{self._root}/python", **self._libraries}
             argv = [*bubblewrap.command(self._workspace, self._tmp, tools, self._toolchains), *argv]
-        kills = census.out_of_memory_kills()
+        kills = procfs.out_of_memory_kills()
         with tempfile.TemporaryFile() as source:
             source.write(stdin)
             source.seek(0)
@@ -58,7 +60,7 @@ class LocalSandbox(FolderSandbox):
                 config=self._config,
                 disk=self._disk,
             )
-        if outcome.exit_code == process.KILLED and not outcome.over and census.out_of_memory_kills() > kills:
+        if outcome.exit_code == process.KILLED and not outcome.over and procfs.out_of_memory_kills() > kills:
             raise SandboxError("this machine ran out of memory, and killed a command")
         # Only under bubblewrap: a bare process can send that signal itself.
         if self._isolated and outcome.exit_code < 0 and not outcome.timed_out:

@@ -13,9 +13,9 @@ from collections.abc import Callable, Mapping, Sequence
 
 from swe17_jax.errors import SandboxError
 from swe17_jax.protocols import Outcome
-from swe17_jax.sandbox import turns
-from swe17_jax.sandbox.census import Census
+from swe17_jax.sandbox import cores, stopwatch
 from swe17_jax.sandbox.config import MAX_FILE_MB, SandboxConfig
+from swe17_jax.sandbox.procfs import ProcessTree
 from swe17_jax.sandbox.watch import LOOK_S, Disk, Watch
 
 START = r"printf '\0' && printf '\0' >&2"  # with which a shell says that the sandbox is up
@@ -27,7 +27,7 @@ _groups: set[int] = set()  # of the commands that are running
 
 
 class _Capture:
-    """The head and the tail of a stream, in bounded memory. What comes before START is the sandbox's own."""
+    """Keeps the head and tail of a stream. What comes before START is the sandbox's own, and is dropped."""
 
     def __init__(self, limit: int) -> None:
         self.half = limit // 2
@@ -61,11 +61,12 @@ def run(
     disk: Disk | None = None,
     marker: str = "",
 ) -> Outcome:
-    """Runs `argv`, which must do START. The exit code is negative if a signal ended the outermost process.
+    """Runs `argv`, which must print START once its sandbox is up.
 
-    `marker` is in the command line of a process that belongs to it without descending from it.
+    The exit code is negative if a signal ended the outermost process. `marker` finds the first process of a
+    container; see `procfs.ProcessTree`.
     """
-    with turns.TURNS.take(config.memory_mb) as give_up_core:
+    with cores.CORES.take(config.memory_mb) as give_up_core:
         # No preexec_fn, user or group: with any of them Popen forks this whole process, instead of vfork.
         process = subprocess.Popen(
             argv,
@@ -77,7 +78,7 @@ def run(
             start_new_session=True,
         )
         return _follow(
-            process, config, lambda: Watch(config, Census(process.pid, marker), disk), give_up_core
+            process, config, lambda: Watch(config, ProcessTree(process.pid, marker), disk), give_up_core
         )
 
 
@@ -110,7 +111,7 @@ def _follow(
             started = time.monotonic()
             while not stdout.started and pipes.get_map() and time.monotonic() < started + _START_S:
                 pump()
-            turns.excuse(time.monotonic() - started)
+            stopwatch.excuse(time.monotonic() - started)
             watch = begin_watch() if stdout.started else None
             while watch and process.poll() is None and not (watch.timed_out or watch.over):
                 pump()
@@ -146,7 +147,7 @@ def _kill_all() -> None:
 
 
 def limits(config: SandboxConfig, file_mb: int = MAX_FILE_MB) -> str:
-    """The shell command that sets them."""
+    """The shell command that sets the limits which the kernel can hold for each process."""
     # The watch always ends a command first. This ends a busy bare process whose parent was killed.
     cpu_s = math.ceil(config.timeout_s + 1) * (os.cpu_count() or 1)
     flags = ["-c 0", f"-t {cpu_s}", f"-f {file_mb * 2048}"]

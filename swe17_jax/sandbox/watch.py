@@ -6,7 +6,7 @@ import shutil
 import time
 
 from swe17_jax.errors import SandboxError
-from swe17_jax.sandbox import census, turns
+from swe17_jax.sandbox import procfs, stopwatch
 from swe17_jax.sandbox.config import MAX_PROCESSES, SandboxConfig, usable_cores
 
 LOOK_S = 0.05  # between two looks at a command
@@ -24,13 +24,13 @@ class Disk:
         self._start = self._size = self._measure()
 
     def is_overfull(self, processes: tuple[int, ...] = ()) -> bool:
-        """Only if it has also grown, so that a later command can still delete files."""
+        """Whether the folder is over its limit and still growing. A later command may thus delete files."""
         # Walking a large tree is slow. It is done a tenth of the time, or when the disk is filling.
-        is_filling = self._free - self._free_now() >= self.limit_mb << 14
+        is_filling = self._free - self._free_now() >= (self.limit_mb << 20) // 64
         if not (time.monotonic() >= self._next_walk or is_filling or self._is_over):
             return False
-        before, self._size = self._size, self._measure() + census.nameless_bytes(processes)
-        if self._counts_all_writes and census.written_bytes(processes) > self.limit_mb << 20:
+        before, self._size = self._size, self._measure() + procfs.nameless_bytes(processes)
+        if self._counts_all_writes and procfs.written_bytes(processes) > self.limit_mb << 20:
             return True
         return self._is_over and self._size > before
 
@@ -42,7 +42,8 @@ class Disk:
         return shutil.disk_usage(self._root).free
 
     def _measure(self) -> int:
-        started, self._free = time.monotonic(), self._free_now()
+        started = time.monotonic()
+        self._free = self._free_now()
         size, folders = 0, [self._root]
         while folders:
             folder = folders.pop()
@@ -50,19 +51,21 @@ class Disk:
                 for entry in entries:
                     with contextlib.suppress(OSError):  # the command may have just removed it
                         size += max(entry.stat(follow_symlinks=False).st_blocks * 512, _ENTRY_BYTES)
-                        folders += [entry.path] * entry.is_dir(follow_symlinks=False)
+                        if entry.is_dir(follow_symlinks=False):
+                            folders.append(entry.path)
         self._next_walk = started + max(LOOK_S, 10 * (time.monotonic() - started))
         return size
 
 
 class Watch:
-    """A command's own time is what it would take on an idle machine: its time on a core, and its sleep.
+    """Checks one command against its limits, each time that `look` is called.
 
-    The wait for a core is left out, so that other work on the machine changes no result.
+    Its time is what it would take on an idle machine: its time on a core, and its sleep. The wait for a core
+    is left out, so that other work on the machine changes no result.
     """
 
-    def __init__(self, config: SandboxConfig, processes: census.Census, disk: Disk | None) -> None:
-        self._config, self._census, self._disk = config, processes, disk
+    def __init__(self, config: SandboxConfig, processes: procfs.ProcessTree, disk: Disk | None) -> None:
+        self._config, self._processes, self._disk = config, processes, disk
         self._started = self._looked = time.monotonic()
         self._own_s = self._cpu_s = 0.0
         self.asleep = False  # at the last look
@@ -70,21 +73,23 @@ class Watch:
 
     @property
     def timed_out(self) -> bool:
+        """Whether the command has used up its time."""
         return self._own_s >= self._config.timeout_s
 
     def look(self) -> None:
-        """Does nothing if the last look was a moment ago."""
+        """Measures the command, unless that was done a moment ago."""
         now = time.monotonic()
         if (passed := now - self._looked) < LOOK_S:
             return
-        self._looked, usage = now, self._census.take()
+        self._looked = now
+        usage = self._processes.usage()
         self.asleep = usage.asleep
         # Threads that run side by side share their seconds, as they would on the clock.
         worked = max(usage.cpu_s - self._cpu_s, 0) / max(1, min(usage.runnable, usable_cores()))
         # If this thread was itself held up, the command may only have been waiting for its output to be read.
         slept = min(passed, 4 * LOOK_S) if self.asleep else 0.0
         own_s = min(self._own_s + worked + slept, now - self._started)
-        turns.excuse(passed - (own_s - self._own_s))
+        stopwatch.excuse(passed - (own_s - self._own_s))
         self._own_s, self._cpu_s = own_s, max(usage.cpu_s, self._cpu_s)
         self.over = self._excess(usage)
         if now - self._started > _STARVED_FACTOR * self._config.timeout_s + _STARVED_S:
@@ -93,14 +98,14 @@ class Watch:
             )
 
     def finish(self) -> None:
-        """Files outlast the command, so they are counted once more."""
+        """Counts the files once more after the command has ended, since they outlast it."""
         self.over = self.over or self._disk_excess(())
 
-    def _excess(self, usage: census.Usage) -> str:
+    def _excess(self, usage: procfs.Usage) -> str:
         most = self._config.memory_mb << 20
         if usage.threads > MAX_PROCESSES:
             return f"more than {MAX_PROCESSES:,} processes and threads"
-        if usage.resident_bytes > most and census.held_bytes(usage.processes) > most:
+        if usage.resident_bytes > most and procfs.held_bytes(usage.processes) > most:
             return f"more than {self._config.memory_mb:,} MB of memory"
         return self._disk_excess(usage.processes)
 

@@ -9,9 +9,9 @@ import xxhash
 from swe17_jax.errors import BrokenTask, InputError, SandboxError, require
 from swe17_jax.protocols import Outcome, Sandbox
 from swe17_jax.records import Changes, Kind, Node, Submission, Task, as_text
+from swe17_jax.sandbox.backends import open_sandbox
 from swe17_jax.sandbox.config import SandboxConfig
 from swe17_jax.sandbox.folder import check_files
-from swe17_jax.sandbox.kinds import open_sandbox
 
 MAX_CHANGED_MB = 256
 NOT_FOUND = 127  # a shell's status for a program that is not there
@@ -19,7 +19,10 @@ _LITTER = (".git", "__pycache__", ".pytest_cache")
 
 
 class Workspace:
-    """The sandbox is opened when it is first needed: an episode that only writes files needs none."""
+    """An episode's files, as its tools see them.
+
+    The sandbox is opened when it is first needed, so an episode that only rewrites files has none.
+    """
 
     def __init__(self, task: Task, open_sandbox: Callable[[Task], Sandbox]) -> None:
         self._task, self._open_sandbox = task, open_sandbox
@@ -29,16 +32,20 @@ class Workspace:
         self.commands: list[str] = []
 
     def run(self, argv: Sequence[str], *, stdin: str = "") -> Outcome:
+        """Runs a command in the sandbox, and adds it to `commands`."""
         self.commands.append(" ".join(argv))
         return self._opened().run(argv, stdin=stdin)
 
     def read(self, path: str) -> str:
+        """The text of a file."""
         return self._opened().read(path)
 
     def files(self) -> Sequence[str]:
+        """The paths of the regular files, in order."""
         return self._opened().files()
 
     def write(self, path: str, text: str) -> None:
+        """Writes a whole file."""
         if self._sandbox or path not in self._task.files or self._task.files_patch:
             self._opened().write(path, text)
         else:
@@ -46,6 +53,7 @@ class Workspace:
             self._written[path] = text
 
     def patch(self, diff: str) -> None:
+        """Applies a unified diff."""
         apply_patch(self._opened(), diff)
 
     def changes(self) -> Changes:
@@ -57,7 +65,8 @@ class Workspace:
         if self._sandbox is None:
             return self._written
         changes: dict[str, Node | None] = dict.fromkeys(self._start)
-        room, binaries = MAX_CHANGED_MB << 20, []
+        room = MAX_CHANGED_MB << 20
+        binaries = []
         for path, node in self._nodes(self._sandbox):
             if _hash(node) == self._start.get(path):
                 del changes[path]
@@ -69,11 +78,13 @@ class Workspace:
                 room -= len(node.data)
                 require(room >= 0, f"the changed text files pass {MAX_CHANGED_MB} MB")
         for size, path in sorted(binaries):
-            if (room := room - size) >= 0:
+            room -= size
+            if room >= 0:
                 changes[path] = self._sandbox.get(path)
         return changes
 
     def close(self) -> None:
+        """Removes the sandbox, if one was opened."""
         if self._sandbox:
             self._sandbox.close()
 
@@ -90,7 +101,7 @@ class Workspace:
         return self._sandbox
 
     def _nodes(self, sandbox: Sandbox) -> Iterator[tuple[str, Node]]:
-        """Less caches, such as Cargo's target/, and virtual environments that the task has no use for."""
+        """Everything in the sandbox, except caches and virtual environments that the task does not want."""
         task = self._task
         wanted = {folder for path in (*task.files, *task.solution) for folder in folders_above(path)}
         asks_for_one = re.search("venv|virtual ?env", task.prompt + task.command + task.solution_command)
@@ -107,12 +118,12 @@ class Workspace:
 
 
 def folders_above(path: str) -> list[str]:
-    """The nearest first, without the workspace itself."""
+    """The folders that hold a path, the nearest first, without the workspace itself."""
     return [path[:end] for end in reversed(range(len(path))) if path[end] == "/"]
 
 
 def set_up(sandbox: Sandbox, task: Task) -> None:
-    """Makes a fresh sandbox what the agent starts with."""
+    """Puts a task's starting files in a fresh sandbox."""
     try:
         for path, text in task.files.items():
             sandbox.write(path, text)
@@ -131,7 +142,7 @@ def at_start(config: SandboxConfig, task: Task) -> Iterator[Sandbox]:
 
 
 def nodes_at(sandbox: Sandbox, paths: Iterable[str]) -> dict[str, Node]:
-    """Of those paths at which there is something."""
+    """What is at each of these paths. A path with nothing there is left out."""
     found = {}
     for path in paths:
         with contextlib.suppress(InputError):
@@ -140,7 +151,7 @@ def nodes_at(sandbox: Sandbox, paths: Iterable[str]) -> dict[str, Node]:
 
 
 def originals(sandbox: Sandbox, paths: Iterable[str]) -> dict[str, str]:
-    """Of those paths that are text files."""
+    """The text at each of these paths. A path that is not a text file is left out."""
     texts = ((path, node.text) for path in paths for node in nodes_at(sandbox, [path]).values())
     return {path: text for path, text in texts if text is not None}
 

@@ -10,10 +10,12 @@ RUN_DIR_HELP = "The run's folder, or gs://bucket/prefix."
 
 
 def is_bucket(run_dir: str) -> bool:
+    """Whether a --run_dir is in Google Cloud Storage."""
     return run_dir.startswith("gs://")
 
 
 def open_store(run_dir: str) -> Store:
+    """The store at a folder, or at gs://bucket/prefix."""
     require(run_dir, "--run_dir is required")
     if is_bucket(run_dir):
         from swe17_jax.store.gcs import GcsStore  # Google's client is slow to import

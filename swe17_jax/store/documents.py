@@ -18,17 +18,17 @@ T = TypeVar("T")
 
 
 def content_hash(data: Any) -> str:
-    """Detects damage and mix-ups. It is no defence against someone who can write to the store."""
+    """A hash that detects damage and mix-ups. It is no defence against one who can write to the store."""
     return xxhash.xxh3_128_hexdigest(data)
 
 
 def encode(document: Any) -> bytes:
-    """A dataclass whose fields hold JSON values."""
+    """Writes a dataclass as JSON, with the format version."""
     return json.dumps({"format": FORMAT, **dataclasses.asdict(document)}, allow_nan=False).encode()
 
 
 def decode(kind: type[T], data: bytes | str, source: str) -> T:
-    """Checks the format version, and every field against its annotation."""
+    """Reads a dataclass from JSON. Checks the format version, and every field against its annotation."""
     try:
         fields = msgspec.json.decode(data, type=dict)
         found = fields.pop("format", None)
@@ -42,12 +42,13 @@ def decode(kind: type[T], data: bytes | str, source: str) -> T:
 
 
 def read(store: Store, key: str, kind: type[T]) -> T | None:
+    """The document at a key, or None if there is none."""
     data = store.get(key)
     return None if data is None else decode(kind, data, store.url(key))
 
 
 def read_or_skip(store: Store, key: str, kind: type[T]) -> T | None:
-    """For an object that a run can do without."""
+    """Like `read`, but a damaged document gives a warning and None. For one that a run can do without."""
     try:
         return read(store, key, kind)
     except InputError as error:
@@ -56,6 +57,7 @@ def read_or_skip(store: Store, key: str, kind: type[T]) -> T | None:
 
 
 def need(store: Store, key: str, limit: int = OBJECT_BYTES) -> bytes:
+    """The object at a key. Raises InputError if there is none."""
     data = store.get(key, limit)
     if data is None:
         raise InputError(f"{store.url(key)} is missing")
@@ -63,9 +65,9 @@ def need(store: Store, key: str, limit: int = OBJECT_BYTES) -> bytes:
 
 
 def count(exists: Callable[[int], object], known: int = 0) -> int:
-    """How many objects a series has that is numbered from 0 without gaps, and has at least `known`.
+    """The length of a series that is numbered from 0 without gaps, and has at least `known` objects.
 
-    It looks once if there is nothing new, and about 2 log n times if there are n more.
+    It calls `exists` once if there is nothing new, and about 2 log n times if there are n more.
     """
     stride = 1
     while exists(known + stride - 1):

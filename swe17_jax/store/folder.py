@@ -5,18 +5,23 @@ import errno
 import os
 import stat
 import uuid
-from collections.abc import Callable, Iterator, Sequence
+from collections.abc import Iterator, Sequence
 from pathlib import Path
-from typing import BinaryIO, TypeVar
+from typing import BinaryIO
+
+import tenacity
 
 from swe17_jax.errors import StoreError, TooLarge
 from swe17_jax.protocols import OBJECT_BYTES
 
 _ABSENT = (FileNotFoundError, NotADirectoryError, IsADirectoryError)
-_FOLDER_TRIES = 100
-_STALE_TRIES = 10
 
-T = TypeVar("T")
+# On NFS an open file or folder goes stale when another machine replaces or deletes it.
+_retry_if_stale = tenacity.retry(
+    retry=tenacity.retry_if_exception(lambda error: getattr(error, "errno", None) == errno.ESTALE),
+    stop=tenacity.stop_after_attempt(10),
+    reraise=True,
+)
 
 
 class FolderStore:
@@ -26,14 +31,17 @@ class FolderStore:
         self._root = Path(root).expanduser().absolute()
 
     def get(self, key: str, limit: int = OBJECT_BYTES) -> bytes | None:
+        """The object, or None if there is none."""
         with self._reporting("read", key):
-            return _afresh(lambda: self._read(key, limit))
+            return self._read(key, limit)
 
     def put(self, key: str, data: bytes) -> None:
+        """Writes or replaces an object."""
         with self._reporting("write", key), self._draft(key, data) as draft:
             os.replace(draft, self._root / key)
 
     def create(self, key: str, data: bytes) -> bool:
+        """Writes an object unless its key exists. Returns whether it did."""
         with self._reporting("write", key), self._draft(key, data) as draft:
             try:
                 os.link(draft, self._root / key)  # unlike a rename, this fails if the key exists
@@ -42,10 +50,12 @@ class FolderStore:
         return True
 
     def list(self, prefix: str, start: str = "") -> Sequence[str]:
+        """The keys under the folder `prefix` that sort at or after `start`, in order."""
         with self._reporting("list", prefix):
-            return _afresh(lambda: sorted(self._walk(f"{prefix.rstrip('/')}/".lstrip("/"), start)))
+            return self._list(f"{prefix.rstrip('/')}/".lstrip("/"), start)
 
     def delete(self, key: str) -> None:
+        """Removes the object if there is one."""
         with self._reporting("delete", key), contextlib.suppress(*_ABSENT):
             (self._root / key).unlink()
         with contextlib.suppress(OSError):  # at the first folder that holds anything, even a draft
@@ -53,8 +63,10 @@ class FolderStore:
                 (self._root / folder).rmdir()
 
     def url(self, key: str) -> str:
+        """The key's absolute path."""
         return str(self._root / key)
 
+    @_retry_if_stale
     def _read(self, key: str, limit: int) -> bytes | None:
         with contextlib.suppress(*_ABSENT), open(self._root / key, "rb", opener=_open_at_once) as file:
             status = os.fstat(file.fileno())
@@ -64,14 +76,18 @@ class FolderStore:
                 return file.read(status.st_size)
         return None
 
+    @_retry_if_stale
+    def _list(self, folder: str, start: str) -> Sequence[str]:
+        return sorted(self._walk(folder, start))
+
     def _walk(self, folder: str, start: str) -> Iterator[str]:
         with contextlib.suppress(*_ABSENT), os.scandir(self._root / folder) as entries:
             for entry in entries:
                 key = folder + entry.name
                 if entry.name.startswith("."):
                     continue
-                if entry.is_file():
-                    yield from [key] if key >= start else []
+                if entry.is_file() and key >= start:
+                    yield key
                 elif entry.is_dir() and f"{key}/" >= start[: len(key) + 1]:
                     yield from self._walk(f"{key}/", start)
 
@@ -95,25 +111,16 @@ class FolderStore:
             draft.unlink(missing_ok=True)
 
 
-def _afresh(read: Callable[[], T]) -> T:
-    """On NFS an open file or folder goes stale when another machine replaces or deletes it."""
-    for _ in range(_STALE_TRIES):
-        try:
-            return read()
-        except OSError as error:
-            if error.errno != errno.ESTALE:
-                raise
-    return read()
-
-
 def _open_at_once(path: str, flags: int) -> int:
     return os.open(path, flags | os.O_NONBLOCK)  # a FIFO would wait for a writer
 
 
+# Until the file is in its folders, a `delete` may remove them again.
+@tenacity.retry(
+    retry=tenacity.retry_if_exception_type((FileNotFoundError, FileExistsError)),
+    stop=tenacity.stop_after_attempt(100),
+    reraise=True,
+)
 def _open_with_folders(path: Path) -> BinaryIO:
-    # Until the file is in them, a `delete` may remove the folders again.
-    for _ in range(_FOLDER_TRIES):
-        with contextlib.suppress(FileNotFoundError, FileExistsError):
-            path.parent.mkdir(parents=True, exist_ok=True)
-            return path.open("wb")
+    path.parent.mkdir(parents=True, exist_ok=True)
     return path.open("wb")

@@ -2,6 +2,7 @@
 
 import contextlib
 import io
+import os
 import random
 import re
 import time
@@ -9,24 +10,30 @@ import uuid
 from collections.abc import Callable, Sequence
 from typing import Any, TypeVar
 
+import google.auth
 import requests
+import tenacity
 import urllib3
 from google.api_core import exceptions as api
 from google.auth import exceptions as auth
+from google.auth.credentials import AnonymousCredentials, Credentials
+from google.auth.transport.requests import AuthorizedSession
 from google.cloud import storage
 from google.cloud.storage.exceptions import DataCorruption
 
-from swe17_jax import progress
 from swe17_jax.errors import InputError, StoreError, TooLarge
+from swe17_jax.progress import say
 from swe17_jax.protocols import OBJECT_BYTES
 
 _URL = re.compile(r"gs://([a-z0-9][a-z0-9._-]{1,220}[a-z0-9])(/[^#?\r\n]*)?")  # Orbax ends a path at # or ?
 _CONNECTIONS = 32
 _PROBE_S = 20.0
-_FIRST_PAUSE_S, _LONGEST_PAUSE_S = 0.2, 10.0
-_QUIET_S, _REPEAT_S = 5.0, 30.0  # retries are reported after the first, and then once in the second
+_BACKOFF = tenacity.wait_exponential(multiplier=0.2, max=10)
+_QUIET_S = 5.0  # of retries, before they are reported
+_REPEAT_S = 30.0  # between two such reports
 _NONCE = "swe17-nonce"
 _LINK_FAULTS = (OSError, urllib3.exceptions.HTTPError, auth.TransportError, DataCorruption)
+_FAULTS = (api.GoogleAPIError, auth.GoogleAuthError, *_LINK_FAULTS)
 _LOG_IN = "run `gcloud auth application-default login`, or set GOOGLE_APPLICATION_CREDENTIALS"
 _REMEDIES = {
     401: f"the credentials were refused; {_LOG_IN}",
@@ -49,20 +56,19 @@ class GcsStore:
         if not parts or {".", ".."} & set(folders):
             raise InputError(f"{url!r} is not of the form gs://bucket or gs://bucket/folder")
         self._root = "".join(f"{name}/" for name in folders)
-        self._retry_s, self._quiet_until = retry_s, 0.0
+        self._retry_s = retry_s
+        self._quiet_until = 0.0
         self._once: dict[str, Any] = {"retry": None, "timeout": timeout_s}
         try:
-            client = storage.Client(project=None)
-            for scheme in ("http://", "https://"):
-                client._http.mount(scheme, _Adapter(pool_maxsize=_CONNECTIONS))
+            self._bucket = _make_client().bucket(parts[1])
         except (auth.GoogleAuthError, OSError, ValueError) as error:
             raise StoreError(f"{url}: no usable credentials; {_LOG_IN} ({_cause(error)})") from error
-        client._bucket_metadata_cache = None  # or it fetches the bucket's metadata, only to label traces
-        self._bucket = client.bucket(parts[1])
         probe = {"max_results": 1, "timeout": min(timeout_s, _PROBE_S / 2), "retry": None}
-        self._retry("", lambda: [*client.list_blobs(parts[1], prefix=self._root, **probe)], _PROBE_S)
+        self._retry("", lambda: [*self._bucket.list_blobs(prefix=self._root, **probe)], _PROBE_S)
 
     def get(self, key: str, limit: int = OBJECT_BYTES) -> bytes | None:
+        """The object, or None if there is none."""
+
         def download() -> bytes | None:
             # Each try starts afresh, so it cannot join two generations.
             buffer = _Buffer(self.url(key), limit)
@@ -75,9 +81,11 @@ class GcsStore:
         return self._retry(key, download)
 
     def put(self, key: str, data: bytes) -> None:
+        """Writes or replaces an object."""
         self._retry(key, lambda: self._upload(key, data))
 
     def create(self, key: str, data: bytes) -> bool:
+        """Writes an object unless its key exists. Returns whether it did."""
         mark = {_NONCE: uuid.uuid4().hex}
 
         def upload() -> bool:
@@ -92,6 +100,7 @@ class GcsStore:
         return self._retry(key, upload)
 
     def list(self, prefix: str, start: str = "") -> Sequence[str]:
+        """The keys under the folder `prefix` that sort at or after `start`, in order."""
         query = {
             "prefix": self._root + f"{prefix.rstrip('/')}/".lstrip("/"),
             "start_offset": self._root + start if start else None,
@@ -109,6 +118,8 @@ class GcsStore:
         return [name.removeprefix(self._root) for name in names if not name.endswith("/")]
 
     def delete(self, key: str) -> None:
+        """Removes the object if there is one."""
+
         def remove() -> None:
             with contextlib.suppress(api.NotFound):
                 self._blob(key).delete(**self._once)
@@ -116,6 +127,7 @@ class GcsStore:
         self._retry(key, remove)
 
     def url(self, key: str) -> str:
+        """The key's gs:// address."""
         return f"gs://{self._bucket.name}/{self._root}{key}".rstrip("/")
 
     def _blob(self, key: str) -> storage.Blob:
@@ -128,25 +140,44 @@ class GcsStore:
         blob.upload_from_string(data, "application/octet-stream", **options, **self._once)
 
     def _retry(self, key: str, call: Callable[[], T], at_most_s: float = float("inf")) -> T:
-        began, pause = time.monotonic(), _FIRST_PAUSE_S
-        while True:
-            try:
-                return call()
-            except (api.GoogleAPIError, auth.GoogleAuthError, *_LINK_FAULTS) as error:
-                url, cause, now = self.url(key), _cause(error), time.monotonic()
-                if refusal := _refusal(error):
-                    raise StoreError(f"{url}: {refusal} ({cause})") from error
-                left = began + min(self._retry_s, at_most_s) - now
-                if left <= 0:
-                    advice = "check the network and the service's status"
-                    raise StoreError(
-                        f"{url}: gave up after {now - began:.0f} s; {advice} ({cause})"
-                    ) from error
-                if now >= max(began + _QUIET_S, self._quiet_until):
-                    self._quiet_until = now + _REPEAT_S
-                    progress.say(f"{url}: still trying, for up to {left:.0f} s more ({cause})")
-            time.sleep(min(pause * random.uniform(0.5, 1.5), left))
-            pause = min(2 * pause, _LONGEST_PAUSE_S)
+        limit_s = min(self._retry_s, at_most_s)
+
+        def left_s(state: tenacity.RetryCallState) -> float:
+            return limit_s - (state.seconds_since_start or 0.0)
+
+        def report(state: tenacity.RetryCallState) -> None:
+            error = state.outcome.exception() if state.outcome else None
+            if error and limit_s - left_s(state) >= _QUIET_S and time.monotonic() >= self._quiet_until:
+                self._quiet_until = time.monotonic() + _REPEAT_S
+                say(f"{self.url(key)}: still trying, for up to {left_s(state):.0f} s more ({_cause(error)})")
+
+        retrying = tenacity.Retrying(
+            retry=tenacity.retry_if_exception(lambda e: isinstance(e, _FAULTS) and not _refusal(e)),
+            stop=tenacity.stop_after_delay(limit_s),
+            wait=lambda state: min(_BACKOFF(state) * random.uniform(0.5, 1.5), left_s(state)),
+            before_sleep=report,
+            reraise=True,
+        )
+        began = time.monotonic()
+        try:
+            return retrying(call)
+        except _FAULTS as error:
+            spent_s = time.monotonic() - began
+            gave_up = f"gave up after {spent_s:.0f} s; check the network and the service's status"
+            raise StoreError(f"{self.url(key)}: {_refusal(error) or gave_up} ({_cause(error)})") from error
+
+
+def _make_client() -> storage.Client:
+    """A client on our own session, which has a larger pool of connections and sends bodies in blocks."""
+    # Or the client fetches the bucket's metadata in the background, only to label traces.
+    os.environ.setdefault("DISABLE_GCS_PYTHON_CLIENT_OTEL_BUCKET_METADATA", "true")
+    credentials: Credentials = AnonymousCredentials()
+    if not os.environ.get("STORAGE_EMULATOR_HOST"):
+        credentials, _ = google.auth.default(scopes=storage.Client.SCOPE)
+    session = AuthorizedSession(credentials)
+    for scheme in ("http://", "https://"):
+        session.mount(scheme, _Adapter(pool_maxsize=_CONNECTIONS))
+    return storage.Client(project=None, credentials=credentials, _http=session)
 
 
 def _refusal(error: Exception) -> str | None:
@@ -174,6 +205,8 @@ def _cause(error: BaseException) -> str:
 
 
 class _Buffer(io.BytesIO):
+    """Holds a download, and stops it once it passes `limit` bytes."""
+
     def __init__(self, source: str, limit: int) -> None:
         self._source, self._limit = source, limit
 

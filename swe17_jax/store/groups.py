@@ -41,6 +41,7 @@ def _arrays(segment: Segment) -> dict[str, np.ndarray]:
 
 
 def encode_group(group: Group) -> bytes:
+    """The bytes that a host uploads for a group. They end in a checksum."""
     segments = [[_arrays(segment) for segment in episode.segments] for episode in group.episodes]
     episodes = [
         vars(episode) | {"segments": [[len(array) for array in arrays.values()] for arrays in own]}
@@ -54,15 +55,15 @@ def encode_group(group: Group) -> bytes:
 
 
 def decode_group(data: bytes, key: str) -> Group:
+    """Reads a group back. Raises InputError, naming `key`, if it is damaged."""
     body, checksum = data[:-_HASH_BYTES], data[-_HASH_BYTES:]
     require(documents.content_hash(body).encode() == checksum, f"{key} is damaged, or is not a group")
 
     def take_segment(lengths: list[int]) -> Segment:
         taken: dict[str, np.ndarray] = {}
         for (name, dtype), length in zip(_DTYPES.items(), lengths, strict=True):
-            taken[name], tensors[name] = np.split(
-                tensors[name].astype(dtype, casting="no", copy=False), [length]
-            )
+            remaining = tensors[name].astype(dtype, casting="no", copy=False)
+            taken[name], tensors[name] = np.split(remaining, [length])
         context, positions = taken.pop("context"), taken.pop("positions")
         return Segment(context, positions, Samples(tokens=context[positions], **taken))
 

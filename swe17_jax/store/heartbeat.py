@@ -17,6 +17,8 @@ STOPPED = "stopped"  # and of one that has left before then
 
 @dataclasses.dataclass(frozen=True)
 class TrainerStatus:
+    """The trainer's heartbeat."""
+
     epoch: int
     step: int
     activity: str
@@ -27,6 +29,8 @@ class TrainerStatus:
 
 @dataclasses.dataclass(frozen=True)
 class HostStatus:
+    """A rollout host's heartbeat."""
+
     name: str
     activity: str = "starting"
     version: int | None = None
@@ -40,7 +44,7 @@ class HostStatus:
 
 
 def read_hosts(store: Store, since: float) -> list[HostStatus]:
-    """The hosts that have heard the trainer since that time by its clock."""
+    """The hosts that have read a heartbeat which the trainer wrote at `since` or later."""
     hosts = in_threads(
         lambda key: documents.read_or_skip(store, key, HostStatus), store.list(layout.HOST_STATUS)
     )
@@ -66,7 +70,7 @@ class Periodic:
             self._error = error
 
     def check(self) -> None:
-        """Raises here what the thread raised."""
+        """Raises the thread's error, if it had one, in the caller's thread."""
         if self._error:
             raise self._error
 

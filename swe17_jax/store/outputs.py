@@ -23,8 +23,8 @@ def check_output(out: str, *inputs: str, flag: str = "out") -> None:
 
 
 def write_whole(out: str, data: bytes) -> None:
-    """A reader sees the old file or the new one."""
+    """Writes a file atomically, so a reader sees the old one or the new. A .gz file is compressed."""
     path = Path(out).expanduser().resolve()
-    FolderStore(path.parent).put(
-        path.name, gzip.compress(data, mtime=0) if out.lower().endswith(".gz") else data
-    )
+    if out.lower().endswith(".gz"):
+        data = gzip.compress(data, mtime=0)
+    FolderStore(path.parent).put(path.name, data)

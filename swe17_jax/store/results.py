@@ -1,4 +1,4 @@
-"""What a run leaves for its readers."""
+"""What a run stores for its readers: its settings, its metrics and its evaluations."""
 
 import dataclasses
 from fractions import Fraction
@@ -12,7 +12,7 @@ from swe17_jax.store import documents, layout
 
 @dataclasses.dataclass(frozen=True)
 class RunRecord:
-    """run.json."""
+    """The contents of run.json: what the run was created with."""
 
     config: dict[str, Any]  # by flag name
     fingerprints: dict[str, str]  # of the model's files and the task files
@@ -25,6 +25,7 @@ class RunRecord:
 
 
 def read_run(store: Store) -> RunRecord:
+    """Reads run.json. Raises InputError if the store holds no run."""
     record = documents.read(store, layout.RUN, RunRecord)
     if record is None:
         raise InputError(f"there is no run in {store.url('')}")
@@ -33,6 +34,8 @@ def read_run(store: Store) -> RunRecord:
 
 @dataclasses.dataclass(frozen=True)
 class StepMetrics:
+    """The trainer's metrics for one step."""
+
     step: int
     values: dict[str, int | float | None]  # None stands for a value that is not finite
 
@@ -56,14 +59,14 @@ class Evaluation:
 
 
 class Ranking:
-    """A run's evaluated versions by held-out pass@1. It reads each evaluation once."""
+    """Ranks a run's evaluated versions by held-out pass@1. It reads each evaluation once."""
 
     def __init__(self, store: Store) -> None:
         self._store = store
         self._ranks: dict[str, tuple[Fraction, int]] = {}  # exact, so that equal scores tie
 
     def best(self) -> int | None:
-        """Of equals, the latest. None if no version has a score yet."""
+        """The version with the highest pass@1, or the latest of equals. None if none has a score yet."""
         for key in self._store.list(layout.EVALS):
             if key not in self._ranks and (found := documents.read_or_skip(self._store, key, Evaluation)):
                 solved = ([score >= SUCCESS for score in own if score is not None] for own in found.scores)

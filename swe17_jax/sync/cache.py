@@ -23,23 +23,24 @@ _SLACK = 0.1  # of the size limit: how much is fetched between two trims
 
 
 class Cache:
-    """Entries are named by their hash and checked against it, so none is stale and any may be deleted."""
+    """The `--cache_dir`. Entries are named by their hash, so none is stale and any may be deleted."""
 
     def __init__(self, folder: str, max_bytes: float) -> None:
         self._folder, self._max_bytes = Path(folder).expanduser() / "swe17-parts", max_bytes
         self._store = FolderStore(self._folder)
-        self._fetched, self._counting = 0, threading.Lock()  # bytes, since they last caused a trim
+        self._fetched = 0  # bytes, since they last caused a trim
+        self._counting = threading.Lock()
         try:
             self._folder.mkdir(parents=True, exist_ok=True)
         except OSError as error:
             raise InputError(f"--cache_dir cannot be used: {error}") from None
 
     def fetch(self, name: str, size: int, download: Callable[[], bytes]) -> bytes:
-        """The part with this hash. A cache that fails costs a download, and no more."""
+        """The part with this hash, from the cache or else from `download`. A failing cache is passed over."""
         self._make_room(size)
         if (data := self._read(name, size)) is not None:
             return data
-        with self._turn(name):
+        with self._lock(name):
             if (data := self._read(name, size)) is None:
                 data = download()
                 with self._optional():
@@ -61,12 +62,13 @@ class Cache:
                         self._store.delete(entry.name)
             room = self._max_bytes
             for _, size, name in sorted(entries, reverse=True):
-                if (room := room - size) < 0:
+                room -= size
+                if room < 0:
                     self._store.delete(name)
                     self._store.delete(f"{name}.lock")
 
     def _make_room(self, size: int) -> None:
-        """A snapshot may be far larger than the cache. Hits count too: other hosts have just added them."""
+        """Trims now and then, as a snapshot may exceed the cache. Hits count: other hosts added them."""
         with self._counting:
             self._fetched += size
             if self._fetched < _SLACK * self._max_bytes:
@@ -82,7 +84,7 @@ class Cache:
         return None
 
     @contextlib.contextmanager
-    def _turn(self, name: str) -> Iterator[None]:
+    def _lock(self, name: str) -> Iterator[None]:
         """The system frees the lock of a host that dies; one that hangs is waited for only so long."""
         with contextlib.ExitStack() as stack:
             with self._optional():

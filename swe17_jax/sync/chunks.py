@@ -1,4 +1,4 @@
-"""Cuts arrays into logical slices, and hashes them. No mesh has a say in either."""
+"""Cuts arrays into chunks, fetches those from the devices, and hashes them. The cuts depend on no mesh."""
 
 import dataclasses
 import functools
@@ -30,11 +30,14 @@ Weights = dict[str, np.ndarray]  # under the parameters' slash-separated paths
 
 @dataclasses.dataclass(frozen=True)
 class Spec:
+    """An array's shape and dtype."""
+
     shape: list[int]
     dtype: str
 
     @property
     def bytes(self) -> int:
+        """The array's size in memory."""
         return math.prod(self.shape) * np.dtype(self.dtype).itemsize
 
 
@@ -48,11 +51,12 @@ class Chunk(NamedTuple):
 
     @property
     def origin(self) -> tuple[int, ...]:
+        """The index of the chunk's first element."""
         return tuple(span.start for span in self.spans)
 
 
 def is_plain(dtype: Any) -> bool:
-    """Whether a delta can hold it, and its name says all of it."""
+    """Whether a delta can hold this dtype, and the dtype can be stored by its name alone."""
     try:
         dtype = np.dtype(dtype)
         return dtype.itemsize in (1, 2, 4, 8) and not np.dtype(dtype.name).hasobject
@@ -61,11 +65,12 @@ def is_plain(dtype: Any) -> bool:
 
 
 def specs_of(arrays: Mapping[str, Any], dtype: Any = None) -> dict[str, Spec]:
+    """The spec of each array, in order of name, as it would be after a cast to `dtype`."""
     return {name: Spec(list(x.shape), np.dtype(dtype or x.dtype).name) for name, x in sorted(arrays.items())}
 
 
 def chunks(specs: Mapping[str, Spec], elements: int) -> Iterator[Chunk]:
-    """In the order of the arrays' names."""
+    """Cuts the arrays, in order of name, into chunks of at most `elements`."""
     numbers = itertools.count()
     for name in sorted(specs):
         shape = specs[name].shape
@@ -95,15 +100,12 @@ def _slabs(specs: Mapping[str, Spec], elements: int) -> Iterator[tuple[str, tupl
     for turn, ((name, layer), group) in enumerate(slabs):
         slab, size = list(group), world.size()
         shift = turn if len(slab) < size else 0
-        yield (
-            name,
-            layer,
-            [c for i, c in enumerate(slab) if (i * size // len(slab) + shift) % size == world.rank()],
-        )
+        own = [c for i, c in enumerate(slab) if (i * size // len(slab) + shift) % size == world.rank()]
+        yield name, layer, own
 
 
 def own_chunks(specs: Mapping[str, Spec], elements: int) -> Needs:
-    """Those that this process publishes."""
+    """A test of whether this process publishes a chunk."""
     own = {(chunk.name, chunk.spans) for _, _, slab in _slabs(specs, elements) for chunk in slab}
     return lambda name, spans: (name, spans) in own
 
@@ -111,27 +113,28 @@ def own_chunks(specs: Mapping[str, Spec], elements: int) -> Needs:
 def own_pieces(
     trees: Sequence[Mapping[str, Any]], specs: Mapping[str, Spec], elements: int
 ) -> Iterator[tuple[Chunk, list[np.ndarray]]]:
-    """This process's chunks of like trees. Every process must go through to the end.
+    """This process's chunks, each with its values in every tree. All processes must iterate to the end.
 
     An array that spans processes is gathered a slab at a time, over the devices' links.
     """
     for name, layer, slab in _slabs(specs, elements):
         dtype = np.dtype(specs[name].dtype)
-        gathered = [
-            _gather(x.sharding.mesh, dtype)(x, layer).block_until_ready().addressable_data(0)
-            if not getattr(x := tree[name], "is_fully_addressable", True)
-            else None
-            for tree in trees
-        ]
+        gathered = [_gather_slab(tree[name], layer, dtype) for tree in trees]
         for chunk in slab:
-            yield (
-                chunk,
-                [
-                    fetch(tree, specs, chunk) if held is None else np.asarray(held[chunk.box[len(layer) :]])
-                    for tree, held in zip(trees, gathered, strict=True)
-                ],
-            )
+            box = chunk.box[len(layer) :]
+            pieces = [
+                fetch(tree, specs, chunk) if held is None else np.asarray(held[box])
+                for tree, held in zip(trees, gathered, strict=True)
+            ]
+            yield chunk, pieces
         del gathered  # before the next: a layer of Kimi's experts is 11 GB a chip
+
+
+def _gather_slab(array: Any, layer: tuple[int, ...], dtype: np.dtype) -> jax.Array | None:
+    """A slab on one of this process's devices. None if the process already has all of the array."""
+    if getattr(array, "is_fully_addressable", True):
+        return None
+    return _gather(array.sharding.mesh, dtype)(array, layer).block_until_ready().addressable_data(0)
 
 
 @functools.cache
@@ -140,7 +143,7 @@ def _gather(mesh: jax.sharding.Mesh, dtype: np.dtype) -> Any:
 
 
 def fetch(arrays: Mapping[str, Any], specs: Mapping[str, Spec], chunk: Chunk) -> np.ndarray:
-    """A device's array is sliced and cast there, so the host never holds more of it than this."""
+    """One chunk's values. A device's array is sliced and cast there, so the host holds only the chunk."""
     array, dtype = arrays[chunk.name], np.dtype(specs[chunk.name].dtype)
     if isinstance(array, jax.Array) and array.is_fully_addressable and chunk.box != (...,):
         return _from_shards(array, chunk, dtype)
@@ -174,7 +177,7 @@ def combine(specs: Mapping[str, Spec], hashes: Iterable[bytes]) -> str:
 
 
 def digest(arrays: Mapping[str, Any], dtype: Any = None, elements: int = CHUNK_ELEMENTS) -> str:
-    """Each process hashes its share."""
+    """The digest of all the arrays. Every process must call it, and hashes its share."""
     specs = specs_of(arrays, dtype)
     own = [(chunk.number, array_hash(piece)) for chunk, (piece,) in own_pieces([arrays], specs, elements)]
     hashes = sorted(itertools.chain(*world.collect(own, list[tuple[int, bytes]])))
@@ -182,7 +185,7 @@ def digest(arrays: Mapping[str, Any], dtype: Any = None, elements: int = CHUNK_E
 
 
 def zeros(specs: Mapping[str, Spec], whole: bool) -> Weights:
-    """Unless they will be `whole`, only addresses are reserved: a page takes memory once it is written."""
+    """Arrays of zeros. Unless they will be filled `whole`, a page takes memory only once it is written."""
 
     def sparse(spec: Spec) -> np.ndarray:
         pages = mmap.mmap(-1, max(spec.bytes, 1), mmap.MAP_PRIVATE | _NO_RESERVE)
@@ -192,7 +195,7 @@ def zeros(specs: Mapping[str, Spec], whole: bool) -> Weights:
 
 
 def share_to_host(arrays: Mapping[str, Any], dtype: Any, elements: int) -> Weights:
-    """Whole shapes, in which only this process's chunks are filled."""
+    """Copies this process's chunks to host memory, into arrays of full shape that are otherwise zero."""
     specs = specs_of(arrays, dtype)
     copy = zeros(specs, whole=world.size() == 1)
     for chunk, (piece,) in own_pieces([arrays], specs, elements):
@@ -201,6 +204,7 @@ def share_to_host(arrays: Mapping[str, Any], dtype: Any, elements: int) -> Weigh
 
 
 def to_host(arrays: Mapping[str, Any], dtype: Any = None, elements: int = CHUNK_ELEMENTS) -> Weights:
+    """Copies whole arrays to host memory, a chunk at a time."""
     specs = specs_of(arrays, dtype)
     copy = {name: np.empty(spec.shape, spec.dtype) for name, spec in specs.items()}
     for chunk in chunks(specs, elements):

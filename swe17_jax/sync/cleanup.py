@@ -11,8 +11,8 @@ from swe17_jax.store.versions import History
 def clean_up(store: Store, history: History, ranking: Ranking, keep_snapshots: int, needed: int) -> None:
     """Keeps version 0, enough to reach the best version, and everything from some snapshot on.
 
-    That snapshot is early enough to reach `needed` and every pin. Offers are withdrawn before their weights
-    go, so even after a crash each leads to the latest version or to the best.
+    That snapshot is early enough to reach `needed` and every pin. A snapshot's notice is deleted before its
+    weights, so even after a crash every notice leads to the latest version or to the best.
     """
     offers = history.snapshots()
     versions = sorted({offer.version for offer in offers})

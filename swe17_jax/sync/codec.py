@@ -60,15 +60,16 @@ class _Blocks:
 
 
 def array_hash(array: np.ndarray) -> bytes:
-    """Of the dtype, the shape and every bit."""
-    state, blocks = xxhash.xxh3_128(f"{array.dtype}{array.shape}".encode()), _Blocks(array)
+    """A hash of an array's dtype, its shape and every bit."""
+    state = xxhash.xxh3_128(f"{array.dtype}{array.shape}".encode())
+    blocks = _Blocks(array)
     for number in range(len(blocks)):
         state.update(blocks[number].data)
     return state.digest()
 
 
 def delta_hashes(delta: bytes | memoryview) -> tuple[bytes, bytes]:
-    """The `array_hash` before and after, as the header claims them."""
+    """The `array_hash` of the array before and after a delta, as its header states them."""
     if len(delta) < _HEADER.size + _HASH_BYTES or delta[:4] != _MAGIC:
         raise DeltaError("the delta is damaged, or is not a delta")
     _, version, before, after = _HEADER.unpack_from(delta)
@@ -85,7 +86,8 @@ def encode_delta(old: np.ndarray, new: np.ndarray, *, codec: str = "xor") -> byt
         (old.shape, old.dtype) == (new.shape, new.dtype),
         f"a delta needs arrays alike, not {old.dtype}{old.shape} and {new.dtype}{new.shape}",
     )
-    olds, news, try_ulp = _Blocks(old), _Blocks(new), codec == "ulp" and old.dtype == ml_dtypes.bfloat16
+    olds, news = _Blocks(old), _Blocks(new)
+    try_ulp = codec == "ulp" and old.dtype == ml_dtypes.bfloat16
     # BytesIO hands over its buffer, where joining the parts would hold a snapshot twice.
     out = io.BytesIO()
     out.write(_HEADER.pack(_MAGIC, _FORMAT, array_hash(old), array_hash(new)))
@@ -125,7 +127,8 @@ def apply_delta(array: np.ndarray, delta: bytes | memoryview) -> None:
     if array_hash(array) != before:
         raise DeltaError("the delta was made from other weights; was it applied twice, or out of order?")
 
-    blocks, undo = _Blocks(array), []
+    blocks = _Blocks(array)
+    undo = []
     try:
         for number, form, data in _records(body[_HEADER.size :], len(blocks)):
             changed, values = _decode_block(form, data, blocks[number])

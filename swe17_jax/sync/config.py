@@ -10,6 +10,8 @@ from swe17_jax.sync.codec import CODECS
 
 @dataclasses.dataclass(frozen=True)
 class SyncConfig:
+    """The `--sync.*` flags."""
+
     publish_every: int = option(1, "K: optimizer steps between published versions.")
     codec: str = option(
         "xor", "ulp is smaller and slower: for slow links.", choices=CODECS, scope=Scope.CHANGEABLE
@@ -37,5 +39,5 @@ class SyncConfig:
 
     @property
     def beat_s(self) -> float:
-        """Between heartbeats."""
+        """The seconds between two heartbeats."""
         return max(self.silence_s / 12, self.poll_s)

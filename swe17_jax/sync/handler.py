@@ -26,6 +26,7 @@ class DeltaCheckpointHandler(ocp.CheckpointHandler):
         self._store, self._cache = store, cache
 
     def save(self, directory: Any, args: "DeltaSave") -> parts.Index | None:  # type: ignore[override]
+        """Stores a tree as a snapshot, or as a delta from `args.base`."""
         base = None if args.base is None else _by_name(args.base)
         if base and args.update_base:
             stuck = min(base.keys() - _patchable(base), default=None)
@@ -41,6 +42,7 @@ class DeltaCheckpointHandler(ocp.CheckpointHandler):
         )
 
     def restore(self, directory: Any, args: "DeltaRestore | None" = None) -> Any:  # type: ignore[override]
+        """Reads a snapshot, or applies a delta to `args.base`, and returns the tree."""
         args, folder = args or DeltaRestore(), self._folder(directory)
         index = parts.read_index(folder)
         if args.digest not in (None, index.digest):
@@ -68,6 +70,7 @@ class DeltaCheckpointHandler(ocp.CheckpointHandler):
         return jax.tree.unflatten(jax.tree.structure(args.base), leaves)
 
     def metadata(self, directory: Any) -> parts.Index:
+        """The folder's index: its arrays, digests and sizes."""
         return parts.read_index(self._folder(directory))
 
     def _folder(self, directory: Any) -> parts.Folder:
@@ -77,6 +80,8 @@ class DeltaCheckpointHandler(ocp.CheckpointHandler):
 @ocp.args.register_with_handler(DeltaCheckpointHandler, for_save=True)
 @dataclasses.dataclass
 class DeltaSave(ocp.args.CheckpointArgs):
+    """The arguments of `DeltaCheckpointHandler.save`."""
+
     item: Any  # a tree of NumPy or JAX arrays, on any mesh
     base: Any = None  # a like tree, which the reader will have; None saves a snapshot
     _: dataclasses.KW_ONLY
@@ -89,6 +94,8 @@ class DeltaSave(ocp.args.CheckpointArgs):
 @ocp.args.register_with_handler(DeltaCheckpointHandler, for_restore=True)
 @dataclasses.dataclass
 class DeltaRestore(ocp.args.CheckpointArgs):
+    """The arguments of `DeltaCheckpointHandler.restore`."""
+
     # The tree that a delta was saved against. The result has its structure and shardings, and a delta patches
     # its NumPy arrays in place, or not at all. For a snapshot it may hold `jax.ShapeDtypeStruct`s.
     # Without it, a snapshot is restored as nested dicts.

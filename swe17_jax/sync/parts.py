@@ -48,24 +48,34 @@ SPARSE = 1 / 8  # with more of its elements changed, a list of them is no cheape
 class Folder(Protocol):
     """The part of a store that is needed here."""
 
-    def get(self, key: str, limit: int = OBJECT_BYTES) -> bytes | None: ...
-    def put(self, key: str, data: bytes) -> None: ...
-    def url(self, key: str) -> str: ...
+    def get(self, key: str, limit: int = OBJECT_BYTES) -> bytes | None:
+        """The object, or None if there is none."""
+
+    def put(self, key: str, data: bytes) -> None:
+        """Writes or replaces an object."""
+
+    def url(self, key: str) -> str:
+        """The key's address, for messages."""
 
 
 @dataclasses.dataclass(frozen=True)
 class Part:
+    """One stored object, which holds the deltas of some chunks."""
+
     hash: Annotated[str, msgspec.Meta(pattern=r"^[0-9a-f]{32}\Z")]
     bytes: Annotated[int, msgspec.Meta(ge=0, le=OBJECT_BYTES)]
     chunks: Annotated[list[int], msgspec.Meta(min_length=1)]  # the numbers of those that it holds
 
     @property
     def key(self) -> str:
+        """Its name in the folder."""
         return f"{self.chunks[0]:08d}"
 
 
 @dataclasses.dataclass(frozen=True)
 class Index:
+    """Describes a folder of weights: its arrays, its parts, and what it applies to."""
+
     arrays: dict[str, Spec]
     chunk_elements: Annotated[int, msgspec.Meta(ge=1, le=CHUNK_ELEMENTS)]
     base: str | None  # the digest of the weights that it applies to; None for a snapshot
@@ -74,10 +84,12 @@ class Index:
 
     @property
     def stored_bytes(self) -> int:
+        """The size of all the parts."""
         return sum(part.bytes for part in self.parts)
 
     @property
     def raw_bytes(self) -> int:
+        """The size of the arrays in memory."""
         return sum(spec.bytes for spec in self.arrays.values())
 
 
@@ -95,7 +107,10 @@ def write(
     update_base: bool,
     elements: int,
 ) -> Index | None:
-    """Every process of the role must call it. The leader writes the index, and returns it."""
+    """Stores `arrays` as a delta from `base`, or as a snapshot if that is None.
+
+    Every process of the role must call it. Process 0 writes the index and returns it; the others get None.
+    """
     require(1 <= elements <= CHUNK_ELEMENTS, f"chunk_elements must be from 1 to {CHUNK_ELEMENTS:,}")
     specs = specs_of(arrays, dtype)
     if base is not None:
@@ -121,7 +136,8 @@ def write(
             hashes.append((number, *delta_hashes(delta)))
             numbers.append(number)
             pieces += [_LENGTH.pack(len(delta)), delta]
-            if (size := size + len(delta)) >= _PART_BYTES:
+            size += len(delta)
+            if size >= _PART_BYTES:
                 yield numbers, b"".join(pieces)
                 numbers, pieces, size = [], [], 0
         if pieces:
@@ -146,6 +162,7 @@ def write(
 
 
 def read_index(folder: Folder) -> Index:
+    """Reads a folder's index. Raises DeltaError if it is missing or damaged."""
     url = folder.url(_INDEX)
     with _as_delta_error():
         index = documents.decode(Index, _need(folder, _INDEX, OBJECT_BYTES), url)
@@ -159,11 +176,12 @@ def read_index(folder: Folder) -> Index:
 
 
 def host_memory() -> int:
+    """This machine's memory, in bytes."""
     return os.sysconf("SC_PHYS_PAGES") * os.sysconf("SC_PAGE_SIZE")
 
 
 def _wanted(folder: Folder, index: Index, needs: Needs | None) -> list[Chunk | None]:
-    """By number. Refuses what this machine could not hold, before anything is allocated for it."""
+    """Each chunk by number, or None where it is not needed. Refuses what this machine could not hold."""
 
     def check(size: int) -> None:
         if size > (memory := host_memory()):
@@ -187,7 +205,7 @@ def _mismatch(folder: Folder) -> DeltaError:
 
 
 def load(folder: Folder, index: Index, cache: Cache | None, needs: Needs | None) -> Weights:
-    """A snapshot. Chunks that are not needed are left as zeros, which take no memory."""
+    """Reads a snapshot. Chunks that are not needed are left as zeros, which take no memory."""
     wanted = _wanted(folder, index, needs)
     weights = zeros(index.arrays, whole=all(wanted))
     for chunk, delta in _deltas(folder, index, wanted, cache):
@@ -198,12 +216,16 @@ def load(folder: Folder, index: Index, cache: Cache | None, needs: Needs | None)
 def patch(
     folder: Folder, index: Index, weights: Weights, cache: Cache | None, needs: Needs | None
 ) -> list[Change]:
-    """A delta, in place. Every chunk is first tried on a copy, so a failure changes nothing."""
+    """Applies a delta in place, and returns where it changed the weights.
+
+    Every chunk is first tried on a copy, so a failure changes nothing.
+    """
     changes: list[Change] = []
     staged: list[tuple[np.ndarray, Any]] = []  # a chunk; its new values or, if they are many, its delta
     for chunk, delta in _deltas(folder, index, _wanted(folder, index, needs), cache):
         old = weights[chunk.name][chunk.box]
-        new, bits = old.copy(), f"u{old.itemsize}"
+        new = old.copy()
+        bits = f"u{old.itemsize}"
         apply_delta(new, delta)
         differs = (old.view(bits) != new.view(bits)).ravel()
         if np.count_nonzero(differs) > SPARSE * old.size:
@@ -238,7 +260,8 @@ def _deltas(
 
         return cache.fetch(part.hash, part.bytes, verified) if cache else verified()
 
-    parts, hashes = [part for part in index.parts if any(wanted[n] for n in part.chunks)], {}
+    parts = [part for part in index.parts if any(wanted[n] for n in part.chunks)]
+    hashes = {}
     with _progress("Fetching", sum(part.bytes for part in parts)) as progress:
         for part, data in zip(parts, in_threads(download, parts, _TRANSFERS), strict=True):
             rest = memoryview(data)
@@ -253,10 +276,8 @@ def _deltas(
             if rest:
                 raise _mismatch(folder)
             progress.update(len(data))
-    if (
-        len(hashes) == len(wanted)
-        and combine(index.arrays, map(hashes.__getitem__, sorted(hashes))) != index.digest
-    ):
+    has_all = len(hashes) == len(wanted)
+    if has_all and combine(index.arrays, (hashes[n] for n in sorted(hashes))) != index.digest:
         raise _mismatch(folder)
 
 
@@ -268,6 +289,7 @@ def _need(folder: Folder, key: str, limit: int) -> bytes:
 
 
 def check_alike(base: Mapping[str, Spec], specs: Mapping[str, Spec]) -> None:
+    """Raises DeltaError unless both have the same names, shapes and dtypes."""
     for name in sorted({*base, *specs}):
         if base.get(name) != specs.get(name):
             old, new = (f"{s.dtype}{s.shape}" if s else "absent" for s in (base.get(name), specs.get(name)))

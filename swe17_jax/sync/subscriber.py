@@ -17,6 +17,8 @@ from swe17_jax.sync.parts import SPARSE, host_memory
 
 
 class Subscriber:
+    """Holds one version of a run's weights, and moves to another by snapshots and deltas."""
+
     def __init__(
         self,
         store: Store,

@@ -28,7 +28,7 @@ _POWERS = 1 << np.arange(31, dtype=np.int32)
 
 
 def encode(old: np.ndarray, changed: np.ndarray, values: np.ndarray) -> bytes:
-    """`old` holds uint16 patterns, `changed` rising indices, and `values` their XOR values."""
+    """Encodes the changes to a block of uint16 patterns, given their rising indices and XOR values."""
     before = old[changed]
     exponents = _exponents(before)
     order = np.argsort(exponents, kind="stable")
@@ -47,7 +47,7 @@ def encode(old: np.ndarray, changed: np.ndarray, values: np.ndarray) -> bytes:
 
 
 def decode(data: memoryview, old: np.ndarray) -> tuple[np.ndarray, np.ndarray]:
-    """The changed indices, rising, and their XOR values."""
+    """The rising indices of the changed elements, and their XOR values."""
     reader = _Reader(data)
     changed, longer = _read_changes(reader, old)
     down, steps = reader.bits(len(changed)), np.ones(len(changed), np.int16)
@@ -144,13 +144,13 @@ def _gamma(numbers: np.ndarray) -> Iterator[np.ndarray]:
 
 
 class _Reader:
-    """Every read is sized by the block, never by the data alone."""
+    """Reads a string of bits. The block bounds every read, so malformed data cannot exhaust memory."""
 
     def __init__(self, data: memoryview) -> None:
         self._bytes, self._at = np.frombuffer(data, np.uint8), 0
 
     def _peek(self, count: int) -> np.ndarray:
-        """Fewer, where the data ends."""
+        """The next `count` bits, or fewer where the data ends."""
         byte, bit = divmod(self._at, 8)
         bits = np.unpackbits(self._bytes[byte : byte + count // 8 + 2], bitorder="little")
         return bits[bit : bit + count].view(bool)

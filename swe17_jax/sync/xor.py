@@ -19,15 +19,17 @@ _ZSTD = zstandard.ZstdCompressionParameters(strategy=zstandard.STRATEGY_FAST, ha
 
 
 def encode_dense(values: np.ndarray) -> bytes:
+    """Compresses the XOR value of every element of a block."""
     return _frames(_planes(values))
 
 
 def decode_dense(data: memoryview, block: np.ndarray) -> np.ndarray:
+    """The XOR value of every element of the block."""
     return _read_planes(data, block.size, block.dtype)
 
 
 def encode_sparse(changed: np.ndarray, values: np.ndarray) -> bytes:
-    """`changed` holds rising indices, at least one."""
+    """Compresses the changed elements' indices, which rise, and their XOR values. There must be some."""
     gaps = changed.astype(np.int32)
     gaps[1:] -= gaps[:-1] + 1
     skips = gaps // _SKIP
@@ -38,7 +40,7 @@ def encode_sparse(changed: np.ndarray, values: np.ndarray) -> bytes:
 
 
 def decode_sparse(data: memoryview, block: np.ndarray) -> tuple[np.ndarray, np.ndarray]:
-    """The changed indices, rising, and their XOR values."""
+    """The rising indices of the changed elements, and their XOR values."""
     codes, data = _read_frame(data, block.size)
     is_change = codes != _SKIP
     if not 0 < np.count_nonzero(is_change) <= block.size // 2:

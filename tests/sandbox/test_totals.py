@@ -10,7 +10,9 @@ from concurrent.futures import ThreadPoolExecutor
 import pytest
 
 from swe17_jax.errors import SandboxError
-from swe17_jax.sandbox import turns, usable_cores, watch
+from swe17_jax.sandbox import usable_cores, watch
+from swe17_jax.sandbox.cores import CoreQueue
+from swe17_jax.sandbox.stopwatch import Stopwatch
 from tests.sandbox.test_contract import host, image, kind, make, podman, python, sh  # noqa: F401
 
 pytestmark = pytest.mark.skipif(sys.platform != "linux", reason="needs /proc")
@@ -99,10 +101,10 @@ def test_a_starved_command_is_an_error_and_no_score(make, monkeypatch):
 
 
 def test_one_command_for_each_core_and_one_that_sleeps_gives_its_core_up():
-    machine, cores, started = turns.Turns(), usable_cores(), threading.Event()
+    machine, cores, started = CoreQueue(), usable_cores(), threading.Event()
 
     def one_more():
-        with turns.Stopwatch().running(), machine.take(64):
+        with Stopwatch().running(), machine.take(64):
             started.set()
 
     with ThreadPoolExecutor(1) as pool, contextlib.ExitStack() as running:

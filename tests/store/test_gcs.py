@@ -14,6 +14,7 @@ import types
 
 import google.auth
 import pytest
+import tenacity
 from google.cloud import storage
 from google.oauth2.credentials import Credentials
 
@@ -29,7 +30,9 @@ SIZES = pytest.mark.parametrize("data", [DATA, DATA * 90], ids=["multipart", "re
 def pauses(monkeypatch):
     """The store's clock moves only when it sleeps, which takes no time."""
     slept = []
-    monkeypatch.setattr(gcs, "time", types.SimpleNamespace(sleep=slept.append, monotonic=lambda: sum(slept)))
+    clock = types.SimpleNamespace(sleep=slept.append, monotonic=lambda: sum(slept))
+    for module in (gcs, tenacity, tenacity.nap):
+        monkeypatch.setattr(module, "time", clock)
     return slept
 
 

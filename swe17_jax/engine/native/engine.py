@@ -54,6 +54,7 @@ class JaxEngine:
         self._apply = on_all_processes(Operation.SWITCH_WEIGHTS, self._apply_here)
 
     async def generate(self, request: Request) -> Samples:
+        """Queues a request, and returns its samples once it has finished."""
         require(self._version is not None, "the engine has no weights yet")
         check_request(request, self._vocab_size, self._length)
         job = Job(request)
@@ -64,22 +65,26 @@ class JaxEngine:
         return await result
 
     def release(self, context: Hashable) -> None:
+        """Frees the cache row that was kept for a context."""
         self._scheduler.release(context)
 
     async def update(
         self, weights: Mapping[str, np.ndarray], version: int, changes: Sequence[Change] | None = None
     ) -> float:
-        """For an engine of one process."""
+        """Stages new weights and switches to them. Only for an engine of one process."""
         await asyncio.to_thread(self.stage, weights, changes)
         return await self.switch(version)
 
     def needs(self, name: str, spans: tuple[range, ...]) -> bool:
+        """Whether this process's devices hold any of that box of a parameter."""
         return self._decoder.weights.needs(name, spans)
 
     def stage(self, weights: Mapping[str, np.ndarray], changes: Sequence[Change] | None = None) -> None:
+        """Prepares new weights while decoding goes on."""
         self._staged.append(self._decoder.weights.stage(weights, changes))
 
     async def switch(self, version: int) -> float:
+        """Applies the staged weights between two decode steps. Returns the seconds paused."""
         async with self._device:
             start = time.monotonic()
             await asyncio.to_thread(self._apply, self._version is None)
@@ -88,6 +93,7 @@ class JaxEngine:
             return time.monotonic() - start
 
     def pause(self, paused: bool) -> None:
+        """Holds or releases all requests."""
         (self._released.clear if paused else self._released.set)()
 
     async def _run(self) -> None:

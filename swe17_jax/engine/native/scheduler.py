@@ -18,12 +18,15 @@ from swe17_jax.records import Request, Samples
 
 @dataclasses.dataclass(eq=False)
 class Job:
+    """A request, and what has been sampled for it so far."""
+
     request: Request
     draws: list[Draw] = dataclasses.field(default_factory=list)  # one a token, its kept-set unpadded
     versions: list[int] = dataclasses.field(default_factory=list)
     routing: list[np.ndarray] = dataclasses.field(default_factory=list)  # of the tokens fed for it, in runs
 
     def samples(self) -> Samples:
+        """The finished job's result."""
         tokens, logprobs, entropy, capped, kept = zip(*self.draws, strict=True)
         routing = np.concatenate(self.routing)
         return Samples(
@@ -56,6 +59,8 @@ class _Kept(NamedTuple):
 
 
 class Scheduler:
+    """Assigns queued jobs to slots, and tracks which tokens each row of the cache holds."""
+
     def __init__(self, slots: int, length: int, parking: int = 0) -> None:
         self.queue: collections.deque[Job] = collections.deque()
         self._length, self._rows = length, slots + parking
@@ -66,6 +71,7 @@ class Scheduler:
 
     @property
     def idle(self) -> bool:
+        """Whether no job is queued or running."""
         return not self.queue and not any(self._jobs)
 
     def forget_prompts(self) -> None:
@@ -73,13 +79,16 @@ class Scheduler:
         self._prompts = [None] * len(self._prompts)
 
     def release(self, context: Hashable) -> None:
+        """Forgets a context that will not be continued."""
         self._kept.pop(context, None)
 
     def drop(self, jobs: Collection[Job]) -> None:
+        """Removes these jobs, whether queued or running."""
         self.queue = collections.deque(job for job in self.queue if job not in jobs)
         self._jobs = [None if job in jobs else job for job in self._jobs]
 
     def admit(self) -> list[Admission]:
+        """Gives the free slots to queued jobs. Returns what the device must do to each slot."""
         jobs = [self.queue.popleft() for _ in range(min(len(self.queue), self._jobs.count(None)))]
         if not jobs:
             return []

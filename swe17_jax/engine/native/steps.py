@@ -50,7 +50,7 @@ def _lay(rows: Sequence[Run], count: int, length: int) -> tuple[np.ndarray, np.n
 
 
 def _everywhere(tree: T) -> T:
-    """So that each process can read it."""
+    """Replicates each array, so that every process can read it."""
     return jax.tree.map(lambda x: constrain(x, [None] * x.ndim), tree)
 
 
@@ -138,7 +138,7 @@ class Decoder:
         self._cache, self._parked = self._empty()
 
     def clear(self) -> None:
-        """A failed step may have consumed the cache, or left NaNs in it, which a mask's zeros do not hide."""
+        """Empties the cache. A failed step may have consumed it, or left NaNs that no mask hides."""
         for array in (*self._cache, *self._parked):
             array.delete()
         self._cache, self._parked = self._empty()
@@ -154,7 +154,7 @@ class Decoder:
         self.decode(np.zeros(slots, np.int32), np.full(slots, length, np.int32), np.zeros(slots, np.uint64))
 
     def prefill(self, runs: Sequence[Run]) -> list[np.ndarray]:
-        """Returns each run's routing. The runs are cut into rows, which share passes of the model."""
+        """Feeds each run's tokens to its slot, in rows that share passes. Returns each run's routing."""
         width = _prefill_width(self._cache.length)
         rows = [
             Run(slot, start + at, tokens[at : at + width])
@@ -177,10 +177,12 @@ class Decoder:
         return [own[: len(row.tokens)] for own, row in zip(np.asarray(chosen), rows, strict=False)]
 
     def copy(self, source: int, target: int) -> None:
+        """Copies one slot's keys and values to another."""
         with jax.set_mesh(self._mesh):
             self._cache = jax.block_until_ready(_copy_slot(self._cache, source, target))
 
     def swap(self, slot: int, row: int) -> None:
+        """Exchanges a slot's keys and values with those of a parking row."""
         # As one program, XLA copies both caches whole.
         with jax.set_mesh(self._mesh):
             leaving = jax.block_until_ready(_take_slot(self._cache, slot))

@@ -41,6 +41,7 @@ def _scatter(part: jax.Array, places: jax.Array, values: jax.Array) -> jax.Array
 
 
 def abstract_weights(model: ModelConfig, dtype: DTypeLike, mesh: Mesh) -> Params:
+    """The shape, dtype and sharding of each of the engine's parameters."""
     return jax.tree.map(
         lambda x, place: jax.ShapeDtypeStruct(x.shape, dtype, sharding=place),
         param_shapes(model),
@@ -49,6 +50,8 @@ def abstract_weights(model: ModelConfig, dtype: DTypeLike, mesh: Mesh) -> Params
 
 
 class DeviceWeights:
+    """The parameters on the devices. An update replaces an array, or scatters its few changes into it."""
+
     def __init__(self, model: ModelConfig, dtype: DTypeLike, mesh: Mesh) -> None:
         self._specs = flatten_dict(abstract_weights(model, dtype, mesh), sep="/")
         self._spans = {name: local_spans(x.sharding, x.shape) for name, x in self._specs.items()}
@@ -58,15 +61,17 @@ class DeviceWeights:
 
     @property
     def params(self) -> Params:
+        """The parameters, as the model takes them."""
         return unflatten_dict(self._arrays, sep="/")
 
     def needs(self, name: str, spans: tuple[range, ...]) -> bool:
+        """Whether this process's devices hold any of that box of a parameter."""
         return any(all(overlap(spans, held)) for held in self._spans.get(name, {}).values())
 
     def stage(
         self, weights: Mapping[str, np.ndarray], changes: Sequence[Change] | None
     ) -> Callable[[], None]:
-        """Does all that can be done while the device decodes. Returns the rest."""
+        """Prepares an update while the devices decode. Returns a function that applies it."""
         for name, spec in self._specs.items():
             require(
                 name in weights and weights[name].shape == spec.shape,

@@ -35,16 +35,20 @@ class Refused(Error):
 
 
 class Client:
+    """Calls one vLLM server. Raises Unavailable if another try may work, and Refused if none can."""
+
     def __init__(self, address: str, timeout_s: float) -> None:
-        self.address, self._key = address, os.environ.get(KEY_VARIABLE, "").strip()
+        self.address = address
+        self._key = os.environ.get(KEY_VARIABLE, "").strip()
         require(self._key.isascii() and self._key.isprintable(), f"{KEY_VARIABLE} is not one line of ASCII")
         self._timeout = aiohttp.ClientTimeout(timeout_s, sock_connect=_CONNECT_S)
 
     def refusal(self, cause: str) -> Refused:
+        """An error that names this server."""
         return Refused(f"the server at {self.address} {cause}")
 
     async def call(self, path: str, body: object = None, kind: Any = Any, method: str = "POST") -> Any:
-        """A connection for each call, so that a restart leaves no dead ones behind."""
+        """Sends JSON and returns the reply as `kind`. No connection is reused: a restart would kill it."""
         headers = {"Authorization": f"Bearer {self._key}"} if self._key else {}
         try:
             async with aiohttp.request(
@@ -55,11 +59,9 @@ class Client:
                 timeout=self._timeout,
                 allow_redirects=False,
             ) as response:
-                status, data, after = (
-                    response.status,
-                    await response.read(),
-                    response.headers.get("Retry-After", ""),
-                )
+                status = response.status
+                data = await response.read()
+                after = response.headers.get("Retry-After", "")
         except (aiohttp.ClientError, TimeoutError) as error:
             # An error's own text may quote the request.
             raise Unavailable(f"{self.address} gave no answer to {path} ({type(error).__name__})") from None
@@ -83,9 +85,10 @@ class Client:
         return " ".join((text.replace(self._key, "[key]") if self._key else text).split())[:300]
 
     async def reload(self, folder: str, label: str) -> None:
-        """Requests in flight wait, and go on from keys and values that are computed anew.
+        """Has the server load the weights in `folder`, and call them `label`.
 
-        If a step fails the server stays paused, since its weights may be anything.
+        Requests in flight wait, and go on from keys and values that are computed anew. If a step fails the
+        server stays paused, since its weights may be anything.
         """
         await self.call("/pause?mode=keep&clear_cache=false")
         await self.call("/collective_rpc", {"method": "reload_weights", "kwargs": {"weights_path": folder}})

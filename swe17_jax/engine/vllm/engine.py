@@ -34,6 +34,8 @@ class _Restarted(Exception):
 
 @dataclasses.dataclass(eq=False)
 class _Server:
+    """One server's state. After a failure it rests, and its requests go to the others."""
+
     client: Client
     offers: Offers | None = None  # once it has passed the probe
     current: bool = False  # it has the engine's version
@@ -64,39 +66,48 @@ class VllmEngine:
         store: Store | None = None,
     ) -> None:
         self._config, self._model, self._sampling, self._length = config, model, sampling, length
-        self._store, self._probe = store, Probe(model, tokenizer, sampling, length)
+        self._store = store
+        self._probe = Probe(model, tokenizer, sampling, length)
         self._servers = [_Server(Client(address, config.timeout_s)) for address in addresses(config.servers)]
         self._prefix = f"swe17-{secrets.token_hex(6)}-"  # of the labels that it gives to weights
         self._version: int | None = None
         self._staged: _Weights = None
-        # An episode has it for every turn or none, so all servers must agree.
+        # Whether routing is recorded. An episode has it for every turn or none, so servers must agree.
         self._routing: bool | None = None
         self._homes: dict[Hashable, _Server] = {}  # where each context's prefix is cached
-        self._answered = 0.0  # when any server last did
+        self._answered = 0.0  # when any server last answered
         self._updating, self._released = asyncio.Lock(), asyncio.Event()
         self._released.set()
 
     def needs(self, name: str, spans: tuple[range, ...]) -> bool:
+        """All of the weights are needed if servers are compared with our model, and otherwise none."""
         return self._config.compare
 
     def stage(self, weights: Mapping[str, np.ndarray], changes: Sequence[Change] | None = None) -> None:
-        """They are only for the probe. The servers' own come through their exports."""
+        """Keeps the weights for the comparison. A server gets its own from `swe17 export --follow`."""
         self._staged = weights if self._config.compare else None
 
     async def switch(self, version: int) -> float:
+        """Brings the servers to a version. Returns the longest that any was paused."""
         async with self._updating:
             self._version, started = version, time.monotonic()
             while not (pauses := await self._update(self._servers, self._staged)):
-                await self._endure(started)
+                await self._wait_or_give_up(started)
             return max(pauses)
 
     def pause(self, paused: bool) -> None:
-        (self._released.clear if paused else self._released.set)()
+        """Holds or releases all requests."""
+        if paused:
+            self._released.clear()
+        else:
+            self._released.set()
 
     def release(self, context: Hashable) -> None:
+        """Forgets which server has a context cached."""
         self._homes.pop(context, None)
 
     async def generate(self, request: Request) -> Samples:
+        """Samples on the server that has the context, or the least busy. A failure moves to another."""
         require(self._version is not None, "the engine has no weights yet")
         check_request(request, self._model.vocab_size, self._length)
         since = time.monotonic()
@@ -104,7 +115,9 @@ class VllmEngine:
             if not self._released.is_set():
                 await self._released.wait()
                 since = time.monotonic()
-            if (server := self._choose(request.context)) and (samples := await self._ask(server, request)):
+            server = self._choose(request.context)
+            samples = await self._ask(server, request) if server else None
+            if samples:
                 await self._released.wait()
                 return samples
             if not (self._choose(None) or self._updating.locked()):
@@ -112,12 +125,12 @@ class VllmEngine:
                     # A host may be patching the staged weights by now, so they wait for the next switch.
                     weights = None if self._store else self._staged
                     await self._update([each for each in self._servers if not each.current], weights)
-            await self._endure(max(since, self._answered), rest=not self._choose(None))
+            await self._wait_or_give_up(max(since, self._answered), rest=not self._choose(None))
 
-    async def _endure(self, since: float, rest: bool = True) -> None:
+    async def _wait_or_give_up(self, since: float, rest: bool = True) -> None:
         if time.monotonic() - since > self._config.patience_s:
             raise Error(f"no server has been of use for {self._config.patience_s:g} s (--engine.patience_s)")
-        await asyncio.sleep(_POLL_S * rest)
+        await asyncio.sleep(_POLL_S if rest else 0)
 
     def _choose(self, context: Hashable) -> _Server | None:
         usable = [each for each in self._servers if each.current and each.rested <= time.monotonic()]
@@ -171,14 +184,14 @@ class VllmEngine:
         return samples
 
     async def _update(self, servers: list[_Server], weights: _Weights) -> list[float]:
-        """Brings them to the engine's version. Returns how long each that got there was paused."""
+        """Brings servers to the engine's version. Returns how long each that got there was paused."""
         assert self._version is not None
         started, wish = time.monotonic(), exports.Wish(self._version, secrets.token_hex(6))
         # One that is resting after a busy reply is still current, and must not be left behind.
         servers = [each for each in servers if each.current or each.rested <= started]
         if servers and self._store:  # for all, since some may share an export
             await asyncio.to_thread(exports.make_wish, self._store, addresses(self._config.servers), wish)
-        tasks = {asyncio.create_task(self._bring(each, wish, weights)): each for each in servers}
+        tasks = {asyncio.create_task(self._update_server(each, wish, weights)): each for each in servers}
         pending, pauses = set(tasks), []
         deadline: float | None = None
         try:
@@ -195,27 +208,25 @@ class VllmEngine:
                 task.cancel()
             await asyncio.gather(*tasks, return_exceptions=True)
         for task in pending:
-            tasks[task].current = False
-            tasks[task].rest(
-                Unavailable(f"{tasks[task].client.address} is too slow to take version {wish.version}")
-            )
+            late = tasks[task]
+            late.current = False
+            late.rest(Unavailable(f"{late.client.address} is too slow to take version {wish.version}"))
         if pauses and self._routing is None:
             self._routing = bool(self._model.experts) and all(s.offers.routing for s in servers if s.offers)
             if self._model.experts and not self._routing:
                 say("A server returns no routing (--enable-return-routed-experts), so none is replayed")
         return pauses
 
-    async def _bring(self, server: _Server, wish: exports.Wish, weights: _Weights) -> float | None:
+    async def _update_server(self, server: _Server, wish: exports.Wish, weights: _Weights) -> float | None:
         client, paused_s = server.client, 0.0
         try:
             await self._probe.check_setup(client)  # every time, so that no dead machine's export is awaited
             if self._store:
-                folder, started = (
-                    await self._await_export(self._store, client.address, wish),
-                    time.monotonic(),
-                )
+                folder = await self._await_export(self._store, client.address, wish)
+                started = time.monotonic()
                 await client.reload(folder, f"{self._prefix}{wish.version}")
-                paused_s, server.reloads = time.monotonic() - started, server.reloads + 1
+                paused_s = time.monotonic() - started
+                server.reloads += 1
             if not (server.current and server.compared):
                 server.offers = await self._probe.check_sampling(client, weights)
                 server.compared = weights is not None or not self._config.compare
@@ -227,7 +238,7 @@ class VllmEngine:
         return paused_s
 
     async def _await_export(self, store: Store, address: str, wish: exports.Wish) -> str:
-        """The server goes on generating meanwhile."""
+        """Waits for the folder that holds the version. The server goes on generating meanwhile."""
         started = time.monotonic()
         while (folder := await asyncio.to_thread(exports.granted, store, address, wish)) is None:
             waiting = f"`swe17 export --follow --server={address}` to write version {wish.version}"

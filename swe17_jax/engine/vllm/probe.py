@@ -31,6 +31,8 @@ _WRONG_WEIGHTS, _SAMPLER_FLOOR, _SAMPLER_FACTOR = 0.2, 0.01, 3
 
 
 class Offers(NamedTuple):
+    """Whether a server returns each token's kept-set as a mask, and whether it returns routing."""
+
     masks: bool
     routing: bool
 
@@ -43,13 +45,15 @@ def _logits(config: ModelConfig, params: Params, tokens_T: jax.Array) -> jax.Arr
 
 
 class Probe:
+    """Checks that a server samples what the trainer will assume. Raises Refused, with the remedy, if not."""
+
     def __init__(
         self, model: ModelConfig, tokenizer: Tokenizer, sampling: SamplingConfig, length: int
     ) -> None:
         self._model, self._tokenizer, self._sampling, self._length = model, tokenizer, sampling, length
 
     async def check_setup(self, client: Client) -> None:
-        """What does not depend on its weights, and works while it is paused."""
+        """Checks the context length and the tokenizer. This works while the server is paused."""
         for served in (await client.call("/v1/models", kind=dict, method="GET")).get("data", [])[:1]:
             if (most := served.get("max_model_len") or self._length) < self._length:
                 raise client.refusal(f"takes {most} tokens; start it with --max-model-len {self._length}")
@@ -61,7 +65,7 @@ class Probe:
                 )
 
     async def check_sampling(self, client: Client, weights: Mapping[str, np.ndarray] | None) -> Offers:
-        """Without `weights`, nothing is compared with our model."""
+        """Samples a few tokens and, given `weights`, compares their probabilities with our model's."""
         room = min(_SAMPLED, self._length // 2)
         prompts = [
             tuple(self._tokenizer.encode(text))[: min(_PROMPT, self._length - room)] for text in _TEXTS
@@ -73,8 +77,9 @@ class Probe:
             try:
                 replies = [await client.call(GENERATE, body, Reply) for body in bodies]
             except Refused as error:
-                fix = f"; start it with --max-logprobs {self._sampling.max_kept}" * ("logprobs" in str(error))
-                raise Refused(f"{error}{fix}") from None
+                if "logprobs" not in str(error):
+                    raise
+                raise Refused(f"{error}; start it with --max-logprobs {self._sampling.max_kept}") from None
             if weights is not None:
                 await asyncio.to_thread(self._compare, weights, requests, replies)
         except Unusable as error:
@@ -82,7 +87,7 @@ class Probe:
         return offers
 
     async def _offers(self, client: Client, request: Request) -> Offers:
-        """After top-k every other token has no probability. Before it, they have."""
+        """Also checks that log-probabilities come after truncation: with top_k=1, one token has them all."""
         body = wire.body(request, SamplingConfig(), False, top_p=1.0, top_k=1, logprobs=5, temperature=2.0)
         (choice, *_) = (await client.call(GENERATE, body, Reply)).choices
         lists = [np.array([each.logprob for each in at.top_logprobs]) for at in choice.logprobs.content]
@@ -99,7 +104,9 @@ class Probe:
     ) -> None:
         """A prompt's log-probabilities come before the sampler, so they tell its faults from the weights'."""
         params = unflatten_dict({name: jnp.asarray(np.asarray(x)) for name, x in weights.items()}, sep="/")
-        of_prompts, of_samples, sampling = [], [], self._sampling
+        sampling = self._sampling
+        of_prompts: list[float] = []
+        of_samples = []
         for request, reply in zip(requests, replies, strict=True):
             drawn = wire.samples(reply.choices[0], request, sampling, self._model, lambda _: 0)
             tokens, first = [*request.prompt, *drawn.tokens], len(request.prompt) - 1
@@ -112,25 +119,22 @@ class Probe:
             ]
             if len(theirs) != first:
                 raise Unusable("gives no log-probabilities for a prompt, so its weights cannot be checked")
-            of_prompts += [
-                *scipy.special.log_softmax(logits_TV[:first], -1)[range(first), tokens[1 : first + 1]]
-                - theirs
-            ]
+            logprobs_TV = scipy.special.log_softmax(logits_TV[:first], -1)
+            of_prompts.extend(logprobs_TV[range(first), tokens[1 : first + 1]] - theirs)
             sets = np.split(drawn.kept_ids, np.cumsum(drawn.kept_sizes)[:-1])
             for i, kept in enumerate(sets):
                 logits_V = logits_TV[first + i] / sampling.temperature
-                ours = logits_V[drawn.tokens[i]] - scipy.special.logsumexp(
-                    logits_V[kept] if len(kept) else logits_V
-                )
+                logits_K = logits_V[kept] if len(kept) else logits_V
+                ours = logits_V[drawn.tokens[i]] - scipy.special.logsumexp(logits_K)
                 of_samples.append(abs(ours - drawn.logprobs[i]) + _cut_error(logits_V, kept, sampling))
-        if not (noise := np.abs(of_prompts).mean()) < _WRONG_WEIGHTS:
+        noise = np.abs(of_prompts).mean()
+        if not noise < _WRONG_WEIGHTS:
             raise Unusable(
                 f"has other weights: its log-probabilities are {noise:.2f} from ours on average; check its "
                 "--model, --dtype and --quantization"
             )
-        if not (error := np.mean(of_samples)) < _SAMPLER_FLOOR + _SAMPLER_FACTOR * noise / min(
-            sampling.temperature, 1
-        ):
+        error = np.mean(of_samples)
+        if not error < _SAMPLER_FLOOR + _SAMPLER_FACTOR * noise / min(sampling.temperature, 1):
             raise Unusable(
                 f"samples from another distribution than it was asked to, {error:.2f} from ours on average; "
                 "start it without --logits-processors, and let no gateway change the settings"

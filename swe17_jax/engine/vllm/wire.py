@@ -18,25 +18,35 @@ _MASS_SLACK = 1e-3
 
 
 class Candidate(msgspec.Struct):
+    """A token and its log-probability."""
+
     token_id: int
     logprob: float
 
 
 class Position(Candidate):
+    """A sampled token, with the likeliest tokens at its position."""
+
     top_logprobs: list[Candidate] = []  # the sampled token first
 
 
 class Logprobs(msgspec.Struct):
+    """The log-probabilities of a completion, by position."""
+
     content: list[Position]
 
 
 class Span(msgspec.Struct):
+    """The tokens of a completion that one version of the weights sampled."""
+
     version: str
     start: int
     end: int
 
 
 class Choice(msgspec.Struct):
+    """One completion."""
+
     finish_reason: str
     token_ids: list[int]
     logprobs: Logprobs
@@ -46,25 +56,29 @@ class Choice(msgspec.Struct):
 
 
 class Scored(msgspec.Struct):
+    """The log-probability of a prompt's token."""
+
     logprob: float
 
 
 class Reply(msgspec.Struct):
+    """The server's answer to a request for tokens."""
+
     choices: Annotated[list[Choice], msgspec.Meta(min_length=1)]
     prompt_logprobs: list[dict[int, Scored] | None] | None = None
 
 
 class Unusable(Exception):
-    """Says what a server did, to follow its address."""
+    """A reply cannot be trained on. The message continues "the server at ADDRESS ..."."""
 
 
 def top_k(sampling: SamplingConfig) -> int:
-    """vLLM may keep every token that ties with the k-th, as bfloat16 logits often do. This leaves room."""
+    """The top_k to ask for. It is below `max_kept`, since vLLM also keeps tokens that tie with the k-th."""
     return sampling.max_kept - sampling.max_kept // 8 if sampling.top_p < 1 else 0
 
 
 def body(request: Request, sampling: SamplingConfig, masks: bool, **changes: Any) -> dict[str, Any]:
-    """Every setting that shapes the distribution is given, so that none is left to a server's default."""
+    """A request's JSON. It gives every setting that shapes the distribution, so no default counts."""
     # vLLM starts its generator afresh for each request, and an episode's turns have one seed.
     seed = xxhash.xxh3_64_intdigest(b"%d" % len(request.prompt), request.seed) >> 1
     settings = {
@@ -86,9 +100,10 @@ def body(request: Request, sampling: SamplingConfig, masks: bool, **changes: Any
 
 
 def listed(position: Position) -> list[int]:
-    """The kept-set, likeliest first, if the log-probabilities are those after top-p and all are there."""
+    """Reads a position's kept-set, likeliest first, from log-probabilities that were taken after top-p."""
     kept = sorted((-each.logprob, each.token_id) for each in position.top_logprobs if each.logprob > OUTSIDE)
-    if abs((mass := np.exp([-cost for cost, _ in kept]).sum()) - 1) > _MASS_SLACK:
+    mass = np.exp([-cost for cost, _ in kept]).sum()
+    if abs(mass - 1) > _MASS_SLACK:
         raise Unusable(
             f"lists tokens whose probabilities sum to {mass:.3f}; start it with --logprobs-mode "
             "processed_logprobs, or raise --sampling.max_kept if many logits tie"
@@ -103,6 +118,7 @@ def samples(
     model: ModelConfig,
     version_of: Callable[[str], int],
 ) -> Samples:
+    """Checks a completion, and converts it to `Samples`. `version_of` reads a label of the weights."""
     tokens, positions = choice.token_ids, choice.logprobs.content
     stops = [i + 1 for i, token in enumerate(tokens) if token in request.stop_ids]
     if len(tokens) != min([*stops, request.max_tokens]) or tokens != [each.token_id for each in positions]:
@@ -125,10 +141,7 @@ def samples(
             raise Unusable(
                 "kept more tokens than were asked for; raise --sampling.max_kept if many logits tie"
             )
-    ids, sizes = (
-        np.array([token for own in kept for token in own], np.int32),
-        np.array([*map(len, kept)], np.int32),
-    )
+    ids = np.array([token for own in kept for token in own], np.int32)
     if len(versions) != len(tokens) or not all(0 <= token < model.vocab_size for token in (*tokens, *ids)):
         raise Unusable("sent tokens that have no version, or are outside the model's vocabulary")
     return Samples(
@@ -137,7 +150,7 @@ def samples(
         entropy=np.full(len(tokens), np.nan, np.float32),
         versions=versions,
         capped=np.zeros(len(tokens), bool),
-        kept_sizes=sizes,
+        kept_sizes=np.array([len(own) for own in kept], np.int32),
         kept_ids=ids,
         routing=_routing(choice.routed_experts, len(request.prompt) + len(tokens) - 1, model),
     )

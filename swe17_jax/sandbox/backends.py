@@ -14,7 +14,7 @@ from swe17_jax.sandbox.local import LocalSandbox
 
 
 def open_sandbox(config: SandboxConfig, task: Task | None = None) -> Sandbox:
-    """A fresh workspace with the task's limits, which the caller closes. It has none of `task.files` yet."""
+    """Opens a fresh sandbox with the task's limits, without its files. The caller closes it."""
     if task:
         config = dataclasses.replace(
             config,

@@ -20,6 +20,8 @@ _CPU_TICKS = slice(11, 15)
 
 @dataclasses.dataclass(frozen=True)
 class Usage:
+    """What a command's processes are using at one moment."""
+
     processes: tuple[int, ...]
     asleep: bool
     threads: int
@@ -29,7 +31,7 @@ class Usage:
 
 
 def _read(path: str) -> bytes:
-    """Empty once the process has ended."""
+    """Reads a file of /proc. It is empty once its process has ended."""
     try:
         with open(f"/proc/{path}", "rb", buffering=0) as file:
             return file.read()
@@ -48,10 +50,11 @@ def _stat(path: str) -> list[bytes]:
     return _read(f"{path}/stat").rpartition(b")")[2].split()
 
 
-class Census:
+class ProcessTree:
     """A command's processes are its first one, its session, and all that descend from those.
 
-    A container's first process descends from the engine, so it is found by how its command line begins.
+    A container's first process descends from Docker or Podman, so it is found by `marker`, with which its
+    command line begins.
     """
 
     def __init__(self, root: int, marker: str = "") -> None:
@@ -59,8 +62,9 @@ class Census:
         self._marked = {pid for pid in everyone if _read(f"{pid}/cmdline").startswith(marker.encode())}
         self._roots = self._marked or {root}
 
-    def take(self) -> Usage:
-        members = [pid for pid, origin in _TABLE.read().items() if not self._roots.isdisjoint(origin.line)]
+    def usage(self) -> Usage:
+        """Adds up what the processes are using now."""
+        members = [pid for pid, origin in _TABLE.read().items() if not self._roots.isdisjoint(origin.lineage)]
         threads = runnable = ticks = pages = 0
         for pid in members:
             if fields := _stat(str(pid)):
@@ -78,7 +82,7 @@ class Census:
 @dataclasses.dataclass(frozen=True)
 class _Origin:
     inode: int  # of its folder in /proc, which tells it from an earlier process of the same number
-    line: frozenset[int]  # itself, its ancestors and their sessions, when it was first seen
+    lineage: frozenset[int]  # itself, its ancestors and their sessions, when it was first seen
 
 
 class _Table:
@@ -95,8 +99,8 @@ class _Table:
             new = {pid: fields for pid in inodes.keys() - known if (fields := _stat(str(pid)))}
             for pid in sorted(new, key=lambda pid: (int(new[pid][_STARTED]), pid)):  # parents first
                 parent = known.get(int(new[pid][_PARENT]))
-                line = frozenset((pid, int(new[pid][_SESSION]), *(parent.line if parent else ())))
-                known[pid] = _Origin(inodes[pid], line)
+                lineage = frozenset((pid, int(new[pid][_SESSION]), *(parent.lineage if parent else ())))
+                known[pid] = _Origin(inodes[pid], lineage)
             self._origins = known
         return self._origins
 
@@ -109,7 +113,7 @@ def _total(text: bytes, *names: bytes) -> int:
 
 
 def held_bytes(processes: Iterable[int]) -> int:
-    """Memory that no file backs, with each shared page counted once. Slower to find than a `Usage`."""
+    """The memory that no file backs, with each shared page counted once. Slower to find than a `Usage`."""
     held = 0
     for pid in processes:
         shares = _read(f"{pid}/smaps_rollup")
@@ -121,7 +125,7 @@ def held_bytes(processes: Iterable[int]) -> int:
 
 
 def nameless_bytes(processes: Iterable[int]) -> int:
-    """In files that are open but in no folder: deleted ones, and those made in memory."""
+    """The size of the files that are open but in no folder: deleted ones, and those made in memory."""
     sizes = {}
     for pid in processes:
         for descriptor in _list(f"{pid}/fd"):
@@ -133,7 +137,7 @@ def nameless_bytes(processes: Iterable[int]) -> int:
 
 
 def written_bytes(processes: Iterable[int]) -> int:
-    """To any disk, by these processes and the children that they have had."""
+    """The bytes that these processes, and the children that they have had, wrote to any disk."""
     texts = [_read(f"{pid}/io") for pid in processes]
     return sum(_total(text, b"write_bytes") - _total(text, b"cancelled_write_bytes") for text in texts)
 
