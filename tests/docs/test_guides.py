@@ -39,6 +39,7 @@ TINY = f"{ONE_STEP} --eval_tasks=few.jsonl"
 # Each text on the left is replaced wherever it occurs. Of two values for one flag, the later counts.
 SUBSTITUTES = {
     "HuggingFaceTB/SmolLM2-135M-Instruct": "model",
+    "path/to/your/model": "model",
     "path/to/your/repository": "lamp",
     "swe17 run --preset=tiny\n": f"swe17 run --preset=tiny {TINY}\n",
     "--steps=5": ONE_STEP,
@@ -169,7 +170,7 @@ def test_every_guide_is_followed_and_the_tables_above_are_current():
 def test_the_commands_that_cannot_run_here_parse(line, monkeypatch):
     """`--help` is answered after the other flags have been read, and an unknown one is an error."""
     monkeypatch.chdir(ROOT)
-    args = shlex.split(line.removesuffix("&").replace("gs://", "no/such/"))[1:]
+    args = shlex.split(line.replace("gs://", "no/such/"))[1:]
     with pytest.raises(SystemExit) as stopped:
         dispatch([*args, "--help"])
     assert stopped.value.code == 0
