@@ -18,6 +18,7 @@ import pytest
 
 from swe17_jax.commands import dispatch
 from swe17_jax.model import load_model
+from swe17_jax.presets import tiny
 from swe17_jax.presets.tiny_tasks import arithmetic_tasks
 from swe17_jax.tasks.files import dump_tasks, hold_out, load_tasks
 from tests.docs.pages import GUIDES, ROOT, blocks_of
@@ -54,7 +55,7 @@ SUBSTITUTES = {
     "--episodes=tidy.jsonl": "--episodes=tidy.jsonl --samples=1",
     "--run_dir=runs/tidy": "--run_dir=runs/tidy --steps=0 --rollout.eval_samples=1",
     "tasks demonstrate": "tasks demonstrate --mistake_rate=0",
-    "--optimizer.learning_rate=3e-4": "--optimizer.learning_rate=0.01 --steps=120",
+    "--optimizer.learning_rate=3e-4": "--optimizer.learning_rate=0.01 --steps=80",
     # It has learned its demonstrations by heart, so only a hot sampler makes some episodes fail.
     "--run_dir=runs/mine\nswe17 episodes": f"--run_dir=runs/mine {ONE_STEP} "
     "--sampling.top_p=1 --sampling.temperature=1.3\nswe17 episodes",
@@ -63,6 +64,7 @@ SUBSTITUTES = {
     "lockstep=True": "lockstep=True, model='my_model', eval_tasks='few.jsonl', steps=1, "
     "**{'train.groups_per_step': 1, 'engine.slots': 4, 'rollout.eval_samples': 1}",
 }
+WARM_START_STEPS = 150  # half of the tiny preset's, for which there is no flag
 HUMANEVAL = {
     "task_id": "HumanEval/0",
     "prompt": 'def double(x):\n    """Returns twice x."""\n',
@@ -137,10 +139,10 @@ def printed(tmp_path_factory):
     with pytest.MonkeyPatch.context() as patch:
         patch.chdir(folder)
         patch.setattr(jax, "devices", lambda: device)
+        patch.setattr(tiny, "WARM_START_STEPS", WARM_START_STEPS)
+        patch.setenv("JAX_DISABLE_MOST_OPTIMIZATIONS", "1")  # as in this process
         try:
             for block in BLOCKS:
-                # The first run's warm start is long enough to repay the compiler's optimiser.
-                jax.config.update("jax_disable_most_optimizations", block.page != "first-run.md")
                 if block not in SKIPPED:
                     reader.follow(block)
         finally:
