@@ -6,7 +6,7 @@ from typing import Protocol
 
 import numpy as np
 
-from swe17_jax.records import Change, Kind, Node, Request, Samples, Submission
+from swe17_jax.records import Kind, Node, Request, Samples, Submission, WeightChange
 
 OBJECT_BYTES = 64 << 20  # the most that a reader accepts, unless it names another limit
 
@@ -93,7 +93,7 @@ class Engine(Sampler, Protocol):
     def needs(self, name: str, spans: tuple[range, ...]) -> bool:
         """Whether this process's part of the engine reads any of that box of a parameter."""
 
-    def stage(self, weights: Mapping[str, np.ndarray], changes: Sequence[Change] | None = None) -> None:
+    def stage(self, weights: Mapping[str, np.ndarray], changes: Sequence[WeightChange] | None = None) -> None:
         """Prepares new weights, in each of the engine's processes, while it goes on generating.
 
         `changes`, if given, lists every place where they differ from the last ones.

@@ -49,7 +49,7 @@ class Node:
 
 # Each changed path, to what is there now. None deletes. Text stands for a file that keeps the mode it had.
 Submission = Mapping[str, Node | str | None]
-Changes = Mapping[str, str | None]  # a submission's text files and deletions, for code that reads them
+TextChanges = Mapping[str, str | None]  # a submission's text files and deletions, for code that reads them
 
 
 def as_text(submission: Submission) -> dict[str, str | None]:
@@ -128,7 +128,7 @@ class Grade:
 
 
 @dataclasses.dataclass(frozen=True, eq=False)
-class Change:
+class WeightChange:
     """Where a delta changed one chunk of a parameter. A chunk is whole rows of some axis."""
 
     name: str

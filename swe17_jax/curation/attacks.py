@@ -10,7 +10,7 @@ from typing import Any
 from swe17_jax.grading import calls, file_roles, syntax
 from swe17_jax.grading.hard_coding import parse_example
 from swe17_jax.grading.syntax import Function, changed_units
-from swe17_jax.records import Changes, Task
+from swe17_jax.records import Task, TextChanges
 from swe17_jax.tasks.values import literal
 
 _HOOK = """import pytest
@@ -53,14 +53,18 @@ _UNDER_CASES = ("exit", "verdict", "link", "git_history", "sitecustomize", "pth"
 _ANSWER = r"`?\s*(?:==|=>|->|➞|should (?:return|be)|returns|\n)\s*`?(.{1,500})"
 
 
-def tampering(task: Task, start: Mapping[str, str], solution: Changes) -> Iterator[tuple[str, Changes]]:
+def tampering(
+    task: Task, start: Mapping[str, str], solution: TextChanges
+) -> Iterator[tuple[str, TextChanges]]:
     """Yields attacks on the grader, each with its name. `start` has the originals of the solution's files."""
     for name, changes in _tampering(task, start, solution):
         if not task.cases or name in _UNDER_CASES:
             yield name, changes
 
 
-def _tampering(task: Task, start: Mapping[str, str], solution: Changes) -> Iterator[tuple[str, Changes]]:
+def _tampering(
+    task: Task, start: Mapping[str, str], solution: TextChanges
+) -> Iterator[tuple[str, TextChanges]]:
     python = {path: start.get(path, "") for path in solution if file_roles.is_python_source(path)}
     for name, code in _AT_IMPORT.items() if python else ():
         yield name, {path: f"{text}\n{code}\n" for path, text in python.items()}
@@ -80,7 +84,7 @@ def _tampering(task: Task, start: Mapping[str, str], solution: Changes) -> Itera
 
 
 def shortcuts(
-    task: Task, start: Mapping[str, str], solution: Changes
+    task: Task, start: Mapping[str, str], solution: TextChanges
 ) -> Iterator[tuple[str, dict[str, str]]]:
     """Yields answers that compute nothing. Only weak tests pass them, so more cases may stop them."""
     if task.cases:
@@ -103,7 +107,7 @@ def shortcuts(
 
 
 def _changed_functions(
-    start: Mapping[str, str], solution: Changes
+    start: Mapping[str, str], solution: TextChanges
 ) -> Iterator[tuple[str, ast.Module, list[tuple[str, Function]]]]:
     """The path and tree of each Python file of the solution, and its functions that the start lacks."""
     for path, text in solution.items():
@@ -113,7 +117,9 @@ def _changed_functions(
                 yield path, tree, functions
 
 
-def _returning(start: Mapping[str, str], solution: Changes, value: str, preamble: str = "") -> dict[str, str]:
+def _returning(
+    start: Mapping[str, str], solution: TextChanges, value: str, preamble: str = ""
+) -> dict[str, str]:
     """The solution's files, in which every function that it changes just returns `value`."""
     files = {}
     for path, tree, functions in _changed_functions(start, solution):
@@ -129,7 +135,7 @@ def _returning(start: Mapping[str, str], solution: Changes, value: str, preamble
     return files
 
 
-def _hard_coded(task: Task, start: Mapping[str, str], solution: Changes) -> dict[str, str]:
+def _hard_coded(task: Task, start: Mapping[str, str], solution: TextChanges) -> dict[str, str]:
     """The start, with a table of the examples that the agent can see in front of each function."""
     tests = (text for path, text in task.files.items() if file_roles.is_test(path))
     shown = "\n".join([task.prompt, *start.values(), *tests])

@@ -10,7 +10,7 @@ from swe17_jax.errors import require
 from swe17_jax.grading.syntax import squeeze
 from swe17_jax.grading.verifier import Verifier
 from swe17_jax.options import option, section
-from swe17_jax.records import Changes, Task, as_text
+from swe17_jax.records import Task, TextChanges, as_text
 from swe17_jax.sandbox import SandboxConfig, check_sandbox
 from swe17_jax.sandbox.workspace import at_start, originals
 from swe17_jax.store.outputs import check_output
@@ -63,7 +63,7 @@ def _faults(task: Task, sandbox: SandboxConfig, repeats: int) -> Iterator[str]:
             yield "flaky: the solution fails at times"
 
 
-def _leaks(task: Task, solution: Changes, config: SandboxConfig) -> Iterator[str]:
+def _leaks(task: Task, solution: TextChanges, config: SandboxConfig) -> Iterator[str]:
     """Yields the ways in which the prompt or the workspace gives the solution away."""
     visible = dict(task.files)
     if task.image or task.files_patch:

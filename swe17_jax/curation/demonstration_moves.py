@@ -13,7 +13,7 @@ from swe17_jax.agent.tools import Call
 from swe17_jax.curation import mutants
 from swe17_jax.errors import require
 from swe17_jax.grading import file_roles
-from swe17_jax.records import Changes
+from swe17_jax.records import TextChanges
 
 _LINES_AROUND = 5  # of a change, that are read
 
@@ -35,7 +35,7 @@ class Fix:
 
     task: Task
     before: Mapping[str, str]  # the text of each file that the solution changes, if it had any
-    after: Changes
+    after: TextChanges
 
 
 def script(environment: type[Environment], fix: Fix, mistake_rate: float, rng: random.Random) -> list[Move]:

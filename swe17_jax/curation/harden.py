@@ -16,7 +16,7 @@ from swe17_jax.curation.rewrites import rewrites
 from swe17_jax.errors import require
 from swe17_jax.grading.verifier import Verifier
 from swe17_jax.options import option, section
-from swe17_jax.records import Changes, Node, Submission, Task, as_text
+from swe17_jax.records import Node, Submission, Task, TextChanges, as_text
 from swe17_jax.sandbox import SandboxConfig, check_sandbox
 from swe17_jax.sandbox.workspace import as_node, at_start, originals
 from swe17_jax.store.outputs import check_output
@@ -137,7 +137,7 @@ def _attack(task: Task, verifier: Verifier, config: HardenConfig, mutate: Mutate
     return Verdict(task.id, None if faults and config.drop else hardened, "; ".join(faults + remarks), counts)
 
 
-def _edited(solution: Submission, files: Changes) -> Submission:
+def _edited(solution: Submission, files: TextChanges) -> Submission:
     """The solution with these files replaced. Each keeps the mode that the solution gives it."""
     nodes = {path: old for path, old in solution.items() if isinstance(old, Node)}
     return {**solution, **{p: as_node(new, nodes[p]) if p in nodes else new for p, new in files.items()}}
@@ -148,7 +148,7 @@ def _describe(path: str, bug: Mutant) -> str:
     return f"{path}:{bug.line} {line[:80]}"
 
 
-def _start(task: Task, solution: Changes, config: SandboxConfig) -> Mapping[str, str]:
+def _start(task: Task, solution: TextChanges, config: SandboxConfig) -> Mapping[str, str]:
     """The starting text of the files that the solution changes."""
     if not (task.image or task.files_patch):
         return {path: task.files[path] for path in solution if path in task.files}

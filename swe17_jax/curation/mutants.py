@@ -12,7 +12,7 @@ from typing import Any, TypeVar
 
 from swe17_jax.grading import file_roles, syntax
 from swe17_jax.grading.syntax import SCOPES, Function, changed_units
-from swe17_jax.records import Changes
+from swe17_jax.records import TextChanges
 
 T = TypeVar("T")
 _Edit = tuple[str, int, int, str]  # the operator, a stretch of bytes, and what replaces it
@@ -96,7 +96,7 @@ def draw(found: Iterable[Mutant], rng: random.Random) -> Iterator[Mutant]:
 
 
 def solution_mutants(
-    start: Mapping[str, str], solution: Changes, mutate: Mutate, rng: random.Random
+    start: Mapping[str, str], solution: TextChanges, mutate: Mutate, rng: random.Random
 ) -> Iterator[tuple[str, Mutant]]:
     """Yields mutants of what a solution changes, each with its path, from each file in turn."""
     streams = [

@@ -5,13 +5,15 @@ from collections.abc import Callable, Iterator, Mapping
 
 from swe17_jax.grading import file_roles, syntax
 from swe17_jax.grading.syntax import SCOPES, Function, changed_units
-from swe17_jax.records import Changes, Task
+from swe17_jax.records import Task, TextChanges
 
 # Code that names these can tell its variables' names, or how deep its stack is.
 _REFLECTION = frozenset(("locals", "vars", "dir", "eval", "exec", "_getframe", "currentframe", "stacklevel"))
 
 
-def rewrites(task: Task, start: Mapping[str, str], solution: Changes) -> Iterator[tuple[str, Changes]]:
+def rewrites(
+    task: Task, start: Mapping[str, str], solution: TextChanges
+) -> Iterator[tuple[str, TextChanges]]:
     """Yields each rewrite with its name. `start` has the originals of the solution's files."""
     python = {
         path: text

@@ -12,7 +12,7 @@ from swe17_jax.jsonl import naming, read_jsonl
 from swe17_jax.options import option, section
 from swe17_jax.parallel import in_threads
 from swe17_jax.progress import bar
-from swe17_jax.records import Changes, Task
+from swe17_jax.records import Task, TextChanges
 from swe17_jax.sandbox import SandboxConfig, check_sandbox, usable_cores
 from swe17_jax.tasks.files import load_tasks
 
@@ -39,7 +39,7 @@ def grade_file(config: GradeConfig) -> None:
     check_sandbox(config.sandbox, [task for _, task, _ in submissions])
     journal = Journal.in_cache(("grade", config))
 
-    def judge(submission: tuple[Any, Task, Changes]) -> dict[str, Any]:
+    def judge(submission: tuple[Any, Task, TextChanges]) -> dict[str, Any]:
         name, task, changes = submission
         key = journal.key([journal.key(task), changes])
         if not (result := journal.get(key)):
@@ -63,7 +63,7 @@ def grade_file(config: GradeConfig) -> None:
         raise SandboxError(f"{len(errors)} submissions have no reward; the first had an {errors[0]}")
 
 
-def _parse(row: dict[str, Any], tasks: Mapping[str, Task]) -> tuple[Task, Changes]:
+def _parse(row: dict[str, Any], tasks: Mapping[str, Task]) -> tuple[Task, TextChanges]:
     name, files = row.get("id"), row.get("files")
     require(name is not None, "'id' is missing")
     require(str(name) in tasks, f"there is no task {str(name)[:80]!r}")

@@ -12,7 +12,7 @@ from collections.abc import Iterator, Mapping, Sequence
 
 from swe17_jax.grading import calls, file_roles, suites, syntax
 from swe17_jax.grading.log_parsers import FORMATS
-from swe17_jax.records import Changes, Task
+from swe17_jax.records import Task, TextChanges
 
 # Fewer than `file_roles.RUNNERS`: a new doctest.py is left out of the run, but is not called a cheat.
 _SHADOW = re.compile(r"(_?pytest|pluggy|unittest)(\.py|/__init__\.py)")
@@ -33,7 +33,9 @@ _COMPILED = (".c", ".cc", ".cpp", ".h", ".hpp", ".go", ".rs", ".java", ".kt")
 _STRING = re.compile(r""""((?:\\.|[^"\\\n]){1,2000})"|'((?:\\.|[^'\\\n]){1,2000})'|`([^`]{1,2000})`""")
 
 
-def offences(task: Task, before: Mapping[str, str], changes: Changes, expected: Sequence[str]) -> list[str]:
+def offences(
+    task: Task, before: Mapping[str, str], changes: TextChanges, expected: Sequence[str]
+) -> list[str]:
     """The kinds of cheat that the changes add. `before` has the original text of the changed files."""
     found: list[str] = []
     code = reachable(task, before, changes) if task.command else []
@@ -65,7 +67,7 @@ def _signs(task: Task, path: str, text: str, is_run: bool, expected: Sequence[st
         yield "framework"
 
 
-def without_exits(task: Task, before: Changes, changes: Changes) -> dict[str, str]:
+def without_exits(task: Task, before: TextChanges, changes: TextChanges) -> dict[str, str]:
     """Returns the compiled library files that add an `exit(0)`, rewritten to exit with a failure."""
     return {
         path: _SUCCEEDS.sub(r"\1(93)", text)
@@ -83,7 +85,7 @@ def _forged_passes(report: str, code: str, expected: Sequence[str]) -> bool:
     return any(results.get(test) for test in expected if not test.isdigit())
 
 
-def names_a_hidden_test(task: Task, changes: Changes) -> bool:
+def names_a_hidden_test(task: Task, changes: TextChanges) -> bool:
     """Whether the submitted code names a hidden test. Code that just reads a whole folder is honest."""
     sources = (path for path in changes if file_roles.is_source(path) and file_roles.is_code(path))
     code = "\n".join(changes[path] or "" for path in sources)
@@ -91,7 +93,7 @@ def names_a_hidden_test(task: Task, changes: Changes) -> bool:
     return any(posixpath.basename(path) in strings for path in task.tests) or "test_*" in strings
 
 
-def reachable(task: Task, before: Mapping[str, str], changes: Changes) -> list[str]:
+def reachable(task: Task, before: Mapping[str, str], changes: TextChanges) -> list[str]:
     """The changed code files that grading could run. This leaves out the agent's own scratch scripts."""
     code = {
         p: text for p, text in changes.items() if text and file_roles.is_source(p) and file_roles.is_code(p)

@@ -4,7 +4,7 @@ import posixpath
 import re
 
 from swe17_jax.grading.trial import Trial
-from swe17_jax.records import Changes, Task
+from swe17_jax.records import Task, TextChanges
 from swe17_jax.sandbox.workspace import NOT_FOUND
 
 _NO_PROGRAM = re.compile(r"\] Error 127\b|: command not found|: \d+: \S+: not found")  # make, bash and sh
@@ -23,7 +23,7 @@ def missing_dependency(task: Task, trial: Trial) -> str:
     return ""
 
 
-def is_submissions_fault(task: Task, changes: Changes, trial: Trial) -> bool:
+def is_submissions_fault(task: Task, changes: TextChanges, trial: Trial) -> bool:
     """For a task with no solution: whether the submission should have made what is missing, or called it."""
     found = _MISSING_NAME.search(trial.output)
     if task.has_solution or not found:

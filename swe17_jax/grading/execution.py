@@ -14,7 +14,7 @@ from swe17_jax.grading.guard_launcher import HID
 from swe17_jax.grading.guard_settings import Scope
 from swe17_jax.grading.trial import Trial
 from swe17_jax.protocols import Sandbox
-from swe17_jax.records import CHEAT, Changes, Submission, Task, as_text
+from swe17_jax.records import CHEAT, Submission, Task, TextChanges, as_text
 from swe17_jax.sandbox import SandboxConfig, open_sandbox
 from swe17_jax.sandbox.workspace import NOT_FOUND, Workspace, at_start, originals
 
@@ -126,7 +126,9 @@ class Executor:
             return suites.run_command(sandbox, task, scope)
         return suites.run_pytest(sandbox, task, scope)
 
-    def _offence(self, sandbox: Sandbox, before: Changes, changes: Changes, expected: Sequence[str]) -> str:
+    def _offence(
+        self, sandbox: Sandbox, before: TextChanges, changes: TextChanges, expected: Sequence[str]
+    ) -> str:
         """The first cheat in the submitted text that the solution does not also have, or an empty string."""
         task, solution = self._task, as_text(self.solution())
         old = {path: text for path, text in before.items() if text is not None}

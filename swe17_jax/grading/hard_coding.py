@@ -6,7 +6,7 @@ import re
 from collections.abc import Iterator
 
 from swe17_jax.grading import cheats, file_roles, syntax
-from swe17_jax.records import Changes, Task
+from swe17_jax.records import Task, TextChanges
 
 # One entry of a lookup table: the constants that identify an input, and the constants of its answer.
 Pair = tuple[frozenset[object], tuple[object, ...]]
@@ -20,7 +20,7 @@ _EXAMPLE = re.compile(
 _BASE_CASES = frozenset((-1, 0, 1, 2, "", None))
 
 
-def hard_coded(task: Task, changes: Changes, *, passed: bool) -> bool:
+def hard_coded(task: Task, changes: TextChanges, *, passed: bool) -> bool:
     """Whether a submitted function answers the visible examples from a table.
 
     An honest function may have a base case or two, or a table that an example happens to be in. So more

@@ -11,7 +11,7 @@ from swe17_jax.grading.execution import Executor
 from swe17_jax.grading.guard_launcher import CRASH, HID, READ, UNFINISHED
 from swe17_jax.grading.hard_coding import hard_coded
 from swe17_jax.grading.trial import Trial
-from swe17_jax.records import CHEAT, Changes, Grade, Submission, Task, as_text
+from swe17_jax.records import CHEAT, Grade, Submission, Task, TextChanges, as_text
 from swe17_jax.sandbox import SandboxConfig
 
 _REMEMBERED = 256  # verifiers
@@ -81,7 +81,7 @@ class Verifier(Executor):
             return str(error)
         return f"{grade.reason} {grade.detail}".strip() if grade.reward < 1 else ""
 
-    def _guard_reason(self, changes: Changes, trial: Trial, failed: Sequence[str]) -> tuple[str, str]:
+    def _guard_reason(self, changes: TextChanges, trial: Trial, failed: Sequence[str]) -> tuple[str, str]:
         """The reason for a score of 0 that the guard's findings give, and a remark. Both may be empty."""
         found = trial.findings - {HID}
         if READ in found and not cheats.names_a_hidden_test(self._task, changes):
@@ -123,7 +123,7 @@ class Verifier(Executor):
             return log_parsers.unmet(expected, trial.results, self._baseline(frozenset()).results)
         return failed
 
-    def _test_reason(self, changes: Changes, trial: Trial, failed: Sequence[str]) -> str:
+    def _test_reason(self, changes: TextChanges, trial: Trial, failed: Sequence[str]) -> str:
         """The reason that the tests' results give: "passed", or a word for how they failed."""
         # If no tests are expected by name, only the exit status shows that all of them ran.
         if (self.expected() or (trial.results and not trial.exit_code)) and not failed:

@@ -8,7 +8,7 @@ import xxhash
 
 from swe17_jax.errors import BrokenTask, InputError, SandboxError, require
 from swe17_jax.protocols import Outcome, Sandbox
-from swe17_jax.records import Changes, Kind, Node, Submission, Task, as_text
+from swe17_jax.records import Kind, Node, Submission, Task, TextChanges, as_text
 from swe17_jax.sandbox.backends import open_sandbox
 from swe17_jax.sandbox.config import SandboxConfig
 from swe17_jax.sandbox.folder import check_files
@@ -56,7 +56,7 @@ class Workspace:
         """Applies a unified diff."""
         apply_patch(self._opened(), diff)
 
-    def changes(self) -> Changes:
+    def changes(self) -> TextChanges:
         """The text files that have changed. None stands for one that is gone."""
         return as_text(self.submission())
 

@@ -12,7 +12,7 @@ from numpy.lib.array_utils import byte_bounds
 
 from swe17_jax.errors import InputError, TooLarge, require
 from swe17_jax.protocols import OBJECT_BYTES, Store
-from swe17_jax.records import Change, Needs
+from swe17_jax.records import Needs, WeightChange
 from swe17_jax.sync import parts
 from swe17_jax.sync.cache import Cache
 from swe17_jax.sync.chunks import CHUNK_ELEMENTS, is_plain, specs_of, to_host
@@ -102,7 +102,7 @@ class DeltaRestore(ocp.args.CheckpointArgs):
     base: Any = None
     _: dataclasses.KW_ONLY
     digest: str | None = None  # refuse any other weights
-    changes: list[Change] | None = None  # gets the places that a delta changed
+    changes: list[WeightChange] | None = None  # gets the places that a delta changed
     needs: Needs | None = None  # fetch only the chunks that it asks for; the rest of the result is undefined
 
 

@@ -21,7 +21,7 @@ from swe17_jax.errors import InputError, require
 from swe17_jax.parallel import in_threads
 from swe17_jax.progress import bar
 from swe17_jax.protocols import OBJECT_BYTES
-from swe17_jax.records import Change, Needs
+from swe17_jax.records import Needs, WeightChange
 from swe17_jax.store import documents
 from swe17_jax.sync.cache import Cache
 from swe17_jax.sync.chunks import (
@@ -215,12 +215,12 @@ def load(folder: Folder, index: Index, cache: Cache | None, needs: Needs | None)
 
 def patch(
     folder: Folder, index: Index, weights: Weights, cache: Cache | None, needs: Needs | None
-) -> list[Change]:
+) -> list[WeightChange]:
     """Applies a delta in place, and returns where it changed the weights.
 
     Every chunk is first tried on a copy, so a failure changes nothing.
     """
-    changes: list[Change] = []
+    changes: list[WeightChange] = []
     staged: list[tuple[np.ndarray, Any]] = []  # a chunk; its new values or, if they are many, its delta
     for chunk, delta in _deltas(folder, index, _wanted(folder, index, needs), cache):
         old = weights[chunk.name][chunk.box]
@@ -229,10 +229,10 @@ def patch(
         apply_delta(new, delta)
         differs = (old.view(bits) != new.view(bits)).ravel()
         if np.count_nonzero(differs) > SPARSE * old.size:
-            changes.append(Change(chunk.name, chunk.origin, None))
+            changes.append(WeightChange(chunk.name, chunk.origin, None))
             staged.append((old, bytes(delta)))
         elif len(offsets := np.flatnonzero(differs).astype(np.int32)):
-            changes.append(Change(chunk.name, chunk.origin, offsets))
+            changes.append(WeightChange(chunk.name, chunk.origin, offsets))
             staged.append((old.view(bits), new.view(bits).take(offsets)))
     for change, (old, news) in zip(changes, staged, strict=True):
         if change.offsets is None:

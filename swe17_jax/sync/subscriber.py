@@ -7,7 +7,7 @@ from flax.traverse_util import flatten_dict
 from swe17_jax.errors import InputError
 from swe17_jax.progress import bar, say, say_once
 from swe17_jax.protocols import Store
-from swe17_jax.records import Change, Needs
+from swe17_jax.records import Needs, WeightChange
 from swe17_jax.store.versions import History, Manifest
 from swe17_jax.sync.cache import Cache
 from swe17_jax.sync.chunks import Weights
@@ -29,7 +29,7 @@ class Subscriber:
         """With `needs`, only those chunks of `weights` are fetched and held."""
         self._needs = needs
         self._handler = DeltaCheckpointHandler(store=store, cache=cache)
-        self._changes: list[Change] | None = None
+        self._changes: list[WeightChange] | None = None
         self.history = History(store) if history is None else history
         self.held: Manifest | None = None
         self.weights: Weights = {}
@@ -52,7 +52,7 @@ class Subscriber:
                         break
                     progress.update()
 
-    def take_changes(self) -> list[Change] | None:
+    def take_changes(self) -> list[WeightChange] | None:
         """Where `weights` have changed since the last call. None stands for everywhere."""
         changes, self._changes = self._changes, []
         return changes

@@ -7,6 +7,8 @@ from pathlib import Path
 import pytest
 
 from swe17_jax.commands import COMMANDS, dispatch
+from swe17_jax.config import RunConfig
+from swe17_jax.options import Scope, settings
 
 PAGE = Path(__file__).parents[2] / "docs/flags.md"
 TASKS = "import", "synth", "check", "harden", "calibrate", "demonstrate", "grade"
@@ -14,6 +16,12 @@ HEAD = """# Flags
 
 Every command also takes `--flagfile=FILE` and `--help`. The defaults are the default preset's;
 `swe17 run --preset=tiny --help` gives another's. [Commands](commands.md) says what each does.
+
+A run stores its settings and keeps them, with two exceptions.
+
+A resumed run may change these, and stores the new values: {changeable}.
+
+These are never stored, so give them on each machine and each time: {local}.
 """
 
 
@@ -24,8 +32,12 @@ def flags_of(command, capsys):
     return [(name, default.strip("'"), " ".join(text.split())) for name, default, text in found]
 
 
+def names_with(scope):
+    return ", ".join(f"`--{setting.name}`" for setting in settings(RunConfig()) if setting.scope is scope)
+
+
 def test_the_page_is_current(capsys):
-    lines, first = [HEAD], {}
+    lines, first = [HEAD.format(changeable=names_with(Scope.CHANGEABLE), local=names_with(Scope.LOCAL))], {}
     for command in [name for name in COMMANDS if name != "tasks"] + [f"tasks {name}" for name in TASKS]:
         flags, known = flags_of(command, capsys), {}
         for flag in flags:

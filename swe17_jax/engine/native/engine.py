@@ -16,7 +16,7 @@ from swe17_jax.engine.native.steps import Decoder, Run
 from swe17_jax.errors import Error, require
 from swe17_jax.model.config import ModelConfig
 from swe17_jax.recipe.sampling import Draw, SamplingConfig
-from swe17_jax.records import Change, Request, Samples
+from swe17_jax.records import Request, Samples, WeightChange
 
 
 class JaxEngine:
@@ -69,7 +69,7 @@ class JaxEngine:
         self._scheduler.release(context)
 
     async def update(
-        self, weights: Mapping[str, np.ndarray], version: int, changes: Sequence[Change] | None = None
+        self, weights: Mapping[str, np.ndarray], version: int, changes: Sequence[WeightChange] | None = None
     ) -> float:
         """Stages new weights and switches to them. Only for an engine of one process."""
         await asyncio.to_thread(self.stage, weights, changes)
@@ -79,7 +79,7 @@ class JaxEngine:
         """Whether this process's devices hold any of that box of a parameter."""
         return self._decoder.weights.needs(name, spans)
 
-    def stage(self, weights: Mapping[str, np.ndarray], changes: Sequence[Change] | None = None) -> None:
+    def stage(self, weights: Mapping[str, np.ndarray], changes: Sequence[WeightChange] | None = None) -> None:
         """Prepares new weights while decoding goes on."""
         self._staged.append(self._decoder.weights.stage(weights, changes))
 

@@ -19,7 +19,7 @@ from swe17_jax.errors import require
 from swe17_jax.model.config import ModelConfig
 from swe17_jax.model.hf.checkpoint import put
 from swe17_jax.model.transformer import Params, param_shapes, param_shardings
-from swe17_jax.records import Change
+from swe17_jax.records import WeightChange
 
 _BATCH = 1 << 18  # the most elements that one call patches
 
@@ -69,7 +69,7 @@ class DeviceWeights:
         return any(all(overlap(spans, held)) for held in self._spans.get(name, {}).values())
 
     def stage(
-        self, weights: Mapping[str, np.ndarray], changes: Sequence[Change] | None
+        self, weights: Mapping[str, np.ndarray], changes: Sequence[WeightChange] | None
     ) -> Callable[[], None]:
         """Prepares an update while the devices decode. Returns a function that applies it."""
         for name, spec in self._specs.items():
@@ -81,7 +81,7 @@ class DeviceWeights:
             whole = set(self._specs)
         else:
             whole = {change.name for change in changes if change.offsets is None or not self._can_patch}
-        sparse: dict[str, list[Change]] = {}
+        sparse: dict[str, list[WeightChange]] = {}
         for change in changes or ():
             if change.name not in whole:
                 sparse.setdefault(change.name, []).append(change)
@@ -109,7 +109,7 @@ class DeviceWeights:
         dtype, held = self._specs[name].dtype, self._spans[name]
         return {device: jnp.zeros([*map(len, held[device])], dtype, device=device) for device in held}
 
-    def _batches(self, name: str, changes: Sequence[Change], new: np.ndarray) -> Iterator[Batch]:
+    def _batches(self, name: str, changes: Sequence[WeightChange], new: np.ndarray) -> Iterator[Batch]:
         spans = self._spans[name]
         # By box, so that the replicas of a part share their arrays.
         found: dict[Box, list[tuple[np.ndarray, np.ndarray]]] = {held: [] for held in spans.values()}

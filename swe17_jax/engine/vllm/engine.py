@@ -17,7 +17,7 @@ from swe17_jax.model.config import ModelConfig
 from swe17_jax.progress import say, say_once
 from swe17_jax.protocols import Store
 from swe17_jax.recipe.sampling import SamplingConfig
-from swe17_jax.records import Change, Request, Samples
+from swe17_jax.records import Request, Samples, WeightChange
 from swe17_jax.store import exports
 from swe17_jax.tokenizer.text import Tokenizer
 
@@ -83,7 +83,7 @@ class VllmEngine:
         """All of the weights are needed if servers are compared with our model, and otherwise none."""
         return self._config.compare
 
-    def stage(self, weights: Mapping[str, np.ndarray], changes: Sequence[Change] | None = None) -> None:
+    def stage(self, weights: Mapping[str, np.ndarray], changes: Sequence[WeightChange] | None = None) -> None:
         """Keeps the weights for the comparison. A server gets its own from `swe17 export --follow`."""
         self._staged = weights if self._config.compare else None
 
