@@ -34,6 +34,8 @@ Spent = dict[str, int]  # bytes on one chip, by purpose
 
 @dataclasses.dataclass(frozen=True)
 class PlanConfig(RunConfig):
+    """A run's settings, and the accelerators to plan for."""
+
     model: str = option("", "A hub id, a folder, or a config.json of any name. No weights are read.")
     topology: str = option("", "A TPU slice, such as v5p:8x8x16 or v6e:2x4.")
     slices: int = option(1, "How many such slices make the one mesh.")
@@ -114,6 +116,8 @@ def _measure(
 
 
 def describe(result: dict[str, Any]) -> str:
+    """The plan as text for people."""
+
     def gib(size: int) -> str:
         return f"{size / 2**30:.2f}"
 

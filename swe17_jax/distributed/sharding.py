@@ -29,6 +29,7 @@ RULES = {
 
 
 def slices_of(devices: Sequence[jax.Device]) -> int:
+    """Counts the TPU slices that the devices belong to. Other devices count as one slice."""
     return len({getattr(device, "slice_index", 0) for device in devices if device.platform == "tpu"}) or 1
 
 

@@ -25,6 +25,7 @@ _ENVIRONMENT = {
 
 
 def chip_memory(topology: str) -> int:
+    """The bytes of memory in each chip of a topology."""
     named = re.fullmatch(r"(\w+):[1-9]\d{0,2}(x[1-9]\d{0,2}){1,2}", topology)
     if not named or named[1] not in HBM:
         raise InputError(

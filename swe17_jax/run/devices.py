@@ -29,6 +29,7 @@ def check_devices(config: DeviceConfig) -> None:
 
 
 def mesh_for(model: ModelConfig, config: DeviceConfig, devices: Sequence[jax.Device] | None = None) -> Mesh:
+    """The mesh that the flags ask for, with any size that they leave out chosen for this model."""
     devices = devices or jax.devices()
     data = config.data_parallel or slices_of(devices)
     expert, tensor = config.expert_parallel or 1, config.tensor_parallel or 1

@@ -200,6 +200,14 @@ def test_a_reversed_patch_undoes_what_git_made(tmp_path):
     assert tree() == before
 
 
+def test_a_patch_with_windows_line_endings_may_add_and_delete_files():
+    patch = (
+        "diff --git a/gone b/gone\ndeleted file mode 100644\n--- a/gone\n+++ /dev/null\n@@ -1 +0,0 @@\n-x\n"
+        "diff --git a/made b/made\nnew file mode 100644\n--- /dev/null\n+++ b/made\n@@ -0,0 +1 @@\n+y\n"
+    )
+    assert diffs.paths(patch.replace("\n", "\r\n")) == diffs.paths(patch) == ["made"]
+
+
 @pytest.mark.skipif(not DATA.exists(), reason="needs the public sets")
 def test_real_rows(imported):
     tasks = imported(path=DATA / "swebench/swe-bench-lite-test.json")

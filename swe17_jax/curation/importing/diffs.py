@@ -37,6 +37,8 @@ def reverse(diff: str) -> str:
 
 
 def _parse(diff: str) -> unidiff.PatchSet:
+    # git takes a patch with Windows line endings. unidiff then fails to see that it adds or deletes a file.
+    diff = re.sub(r"(?m)^((?:new|deleted) file mode \d+|(?:---|\+\+\+) /dev/null)\r$", r"\1", diff)
     try:
         return unidiff.PatchSet(diff.removesuffix("\n") + "\n")
     except (unidiff.UnidiffParseError, ValueError) as error:
