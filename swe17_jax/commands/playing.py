@@ -106,7 +106,7 @@ def play_tasks(config: PlayConfig, with_patches: bool = False, with_episodes: bo
     slots = min(config.engine.slots, len(tasks) * config.samples)
     engine_config = dataclasses.replace(config.engine, slots=slots)
     engine, agent = make_player(
-        files, chat, limits, config.samples, config.sampling, engine_config, config.sandbox, config.devices
+        files, chat, limits, config.sampling, engine_config, config.sandbox, config.devices
     )
 
     # Servers have their own weights. Ours are only for comparing with those.

@@ -26,6 +26,7 @@ RULES = {
     "kv_heads": ("tensor",),
     "mlp": ("tensor",),
     "vocab": ("tensor",),
+    "draws": ("data", "fsdp", "expert", "tensor"),  # the rows of logits that the engine samples from
 }
 
 

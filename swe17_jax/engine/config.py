@@ -35,6 +35,16 @@ class EngineConfig:
     steps_per_call: int = option(
         1, "Tokens decoded per dispatch. More hides an accelerator's launch time.", scope=Scope.CHANGEABLE
     )
+    draft_tokens: int = option(
+        0,
+        "Speculative decoding: the most tokens guessed from the context and checked at once. 0: none.",
+        scope=Scope.CHANGEABLE,
+    )
+    cache_tokens: int = option(
+        0,
+        "Tokens in the KV cache. What does not fit is computed again. 0: a whole context for each slot.",
+        scope=Scope.CHANGEABLE,
+    )
     kind: str = option(
         "jax", "What samples; also written --engine.", choices=("jax", "vllm"), scope=Scope.LOCAL
     )
@@ -58,6 +68,8 @@ class EngineConfig:
             min(self.slots, self.steps_per_call) >= 1,
             "engine.slots and engine.steps_per_call must be at least 1",
         )
+        for name in ("draft_tokens", "cache_tokens"):
+            require(getattr(self, name) >= 0, f"engine.{name} must be at least 0")
         require(
             bool(addresses(self.servers)) == (self.kind == "vllm"),
             "--engine=vllm and --engine.servers go together",

@@ -36,33 +36,6 @@ def _masked(scores_BHTGS: jax.Array, mask_BTS: jax.Array) -> jax.Array:
     return jnp.where(mask_BTS[:, None, :, None], scores_BHTGS, -jnp.inf)
 
 
-def mix_blocks(
-    block: Callable[[jax.Array], tuple[jax.Array, jax.Array, jax.Array]],
-    count: jax.Array,
-    shape: tuple[int, ...],
-) -> jax.Array:
-    """Attention [B, T, H, G, C] over the scores, values and mask of each `block`, with a running softmax.
-
-    A block that a query does not see changes no bit of its result, so other rows' lengths have no say in it.
-    """
-
-    def step(number: jax.Array, carry: tuple[jax.Array, ...]) -> tuple[jax.Array, ...]:
-        (peak, total, mixed), (scores_BHTGS, v_BHSC, mask_BTS) = carry, block(number)
-        scores_BHTGS = _masked(scores_BHTGS, mask_BTS)
-        higher = jnp.maximum(peak, scores_BHTGS.max(-1, keepdims=True))
-        weights, decay = jnp.exp(scores_BHTGS - higher), jnp.exp(peak - higher)
-        return (
-            higher,
-            total * decay + weights.sum(-1, keepdims=True),
-            mixed * decay + _product(weights, v_BHSC, 2),
-        )
-
-    b, t, h, g, c = shape
-    start = jnp.full((b, h, t, g, 1), -1e30), jnp.zeros((b, h, t, g, 1)), jnp.zeros((b, h, t, g, c))
-    _, total, mixed = jax.lax.fori_loop(0, count, step, start)
-    return (mixed / jnp.maximum(total, 1)).swapaxes(1, 2)  # only padding has a total below 1
-
-
 def _mask(index_T: jax.Array, ends_BS: jax.Array) -> jax.Array:
     return (jnp.arange(ends_BS.shape[-1]) <= index_T[:, None]) & (index_T[:, None] < ends_BS[..., None, :])
 

@@ -29,9 +29,8 @@ def grouped_query_attention(
     k = config.rope(k, context.turns)
     if cache is None:
         return _within_row(layer, q, k, v, context)
-    where = number, context.slots_B, context.positions_BT
-    cache = cache.write(*where, k, v)
-    return cache.attend(*where, context.reach, q), cache, None
+    cache = cache.write(number, k, v)
+    return cache.attend(number, q), cache, None
 
 
 def latent_attention(
@@ -68,10 +67,9 @@ def latent_attention(
         return matrix.reshape(config.heads, size, sizes.rank)
 
     k_up, v_up = by_head("k", config.head_size), by_head("v", sizes.value_size)
-    where = number, context.slots_B, context.positions_BT
-    cache = cache.write(*where, k_rope, latent[:, :, None])
+    cache = cache.write(number, k_rope, latent[:, :, None])
     q = jnp.einsum("btogc,gcr->btogr", _scaled(layer, q, 1), k_up, precision="highest")
-    mixed = cache.attend(*where, context.reach, _scaled(layer, q_rope, 1), q)
+    mixed = cache.attend(number, _scaled(layer, q_rope, 1), q)
     return jnp.einsum("btogr,gcr->btgc", mixed, v_up, precision="highest"), cache, None
 
 

@@ -1,178 +1,139 @@
-"""The KV cache: a fixed number of slots, each a context of fixed length."""
+"""The paged KV cache, and how it lies on a mesh.
 
-from collections.abc import Callable
-from typing import Any, NamedTuple
+The devices along the batch axes are shards. Each shard has pages of its own, and attends for its own share of
+a pass's tokens, so no attention is repeated on the devices that share out the experts. Within a shard, the
+tensor axis splits the heads.
+"""
+
+import dataclasses
+import functools
+import math
+from typing import Any
 
 import jax
 import jax.numpy as jnp
-from jax.sharding import Mesh, PartitionSpec
+from jax.sharding import AbstractMesh, Mesh, NamedSharding, PartitionSpec
 from jax.typing import DTypeLike
 
-from swe17_jax.distributed.sharding import mesh_axes, on_each_device, sharding, spec
-from swe17_jax.kernels import attention
+from swe17_jax.distributed.sharding import RULES, on_each_device, ways
+from swe17_jax.kernels.paged_attention import Kernel, Pages, Runs, kernel_for
 from swe17_jax.model.config import ModelConfig
 
-_AXES = ("layer", "batch", "kv_heads", None, None)
-_ALL = PartitionSpec()
-_MIN_BLOCK = 32
+BY_SHARD = PartitionSpec(RULES["batch"])  # for arrays that hold each shard's entries in turn
 
 
-class Cache(NamedTuple):
-    """Every layer's keys and values, for each slot's context so far.
+@functools.partial(
+    jax.tree_util.register_dataclass, data_fields=["pages", "writes", "reads"], meta_fields=["kernel", "split"]
+)
+@dataclasses.dataclass(frozen=True)
+class Cache:
+    """Every layer's keys and values, in pages. `during` readies it for a pass of the model.
 
-    With latent attention there is one head: `keys` are the rotated channels that all heads share, and
-    `values` are the latent vectors.
+    A pass gives the model one token in each row. With latent attention there is one head: its key is the
+    rotated channels that all query heads share, and its value is the latent vector.
     """
 
-    keys: Any  # [layers, slots, H, S, C]
-    values: Any
+    pages: Any  # the kernel's arrays, each [layers, shards × pages, ...]
+    kernel: Kernel
+    split: tuple[Any, Any]  # the mesh axes that split the key-value heads, and the query heads of each
+    writes: Any = None  # during a pass: each token's page, or -1, and its offset there
+    reads: Any = None  # during a pass: what the kernel prepared
 
     @classmethod
-    def abstract(cls, config: ModelConfig, slots: int, length: int, dtype: DTypeLike, mesh: Mesh) -> "Cache":
-        """Describes a cache's shapes, dtype and layout on the mesh, without allocating it."""
+    def abstract(
+        cls,
+        config: ModelConfig,
+        pages: int,
+        page_size: int,
+        dtype: DTypeLike,
+        mesh: Mesh | AbstractMesh,
+        platform: str,
+    ) -> "Cache":
+        """Describes a cache of `pages` pages in each shard, without allocating it."""
         heads, sizes = config.kv_heads, (config.head_size, config.head_size)
         if config.latent:
             heads, sizes = 1, (config.latent.rope_size, config.latent.rank)
-        shapes = [(config.layers, slots, heads, length, size) for size in sizes]
-        return cls(*(jax.ShapeDtypeStruct(s, dtype, sharding=sharding(mesh, _AXES, s)) for s in shapes))
+        group, parts, split = config.heads // heads, ways(mesh, "heads"), (None, None)
+        if heads % parts == 0:
+            heads, split = heads // parts, (RULES["heads"], None)
+        elif group % parts == 0:  # each device holds every key-value head
+            group, split = group // parts, (None, RULES["heads"])
+        kind = kernel_for(platform, dtype, page_size, *sizes)
+        cache = cls((), kind(page_size, heads, group, *sizes, latent=bool(config.latent)), split)
+
+        def describe(page: tuple[int, ...]) -> jax.ShapeDtypeStruct:
+            shape = [config.layers, ways(mesh, "batch") * pages, *page]
+            shape[2 + kind.head_axis] *= parts if split[0] else 1
+            return jax.ShapeDtypeStruct(shape, dtype, sharding=NamedSharding(mesh, cache._place))
+
+        return dataclasses.replace(cache, pages=tuple(map(describe, cache.kernel.page_shapes())))
 
     def zeros(self) -> "Cache":
         """Allocates an empty cache with this one's shapes and layout."""
-        return Cache(*(jnp.zeros(x.shape, x.dtype, device=x.sharding) for x in self))
+        return jax.tree.map(lambda x: jnp.zeros(x.shape, x.dtype, device=x.sharding), self)
 
-    @property
-    def length(self) -> int:
-        """The number of positions in a slot."""
-        return self.keys.shape[3]
+    def during(self, runs: Runs, tokens: int) -> tuple["Cache", jax.Array]:
+        """Returns the cache for a pass of `tokens` in each shard, and each token's position, or -1."""
 
-    def write(
-        self,
-        layer: jax.Array,
-        slots_B: jax.Array | None,
-        positions_BT: jax.Array,
-        k_BTHC: jax.Array,
-        v_BTHC: jax.Array,
-    ) -> "Cache":
-        """Stores one layer's keys and values: row b in slot b, or in `slots_B[b]`.
+        def local(runs: Runs) -> Any:
+            run_T, position_T = runs.locate(tokens)
+            column_T, offset_T = divmod(position_T, self.kernel.page_size)
+            page_T = jnp.where(position_T >= 0, runs.table_RN[run_T, column_T], -1)
+            return (page_T, offset_T), self.kernel.prepare(runs, tokens), position_T
 
-        Positions past the end of a slot are dropped.
+        writes, reads, position_B = on_each_device(local, BY_SHARD, BY_SHARD)(runs)
+        return dataclasses.replace(self, writes=writes, reads=reads), position_B
+
+    def after(self) -> "Cache":
+        """Returns the cache without what belonged to the pass."""
+        return dataclasses.replace(self, writes=None, reads=None)
+
+    def write(self, layer: jax.Array, k_B1HC: jax.Array, v_B1HC: jax.Array) -> "Cache":
+        """Stores one layer's keys and values for the tokens of the pass."""
+
+        def local(pages: Pages, layer: jax.Array, writes: Any, new: Any) -> Pages:
+            (layers, count), (page_T, offset_T) = pages[0].shape[:2], writes
+            page_T = jnp.where(page_T >= 0, layer * count + page_T, layers * count)
+            written = self.kernel.write(_flat(pages), page_T, offset_T, *new)
+            return tuple(x.reshape(layers, count, *x.shape[1:]) for x in written)
+
+        specs = self._place, PartitionSpec(), BY_SHARD, PartitionSpec(*BY_SHARD, self.split[0])
+        new = k_B1HC[:, 0], v_B1HC[:, 0]
+        pages = on_each_device(local, specs, self._place)(self.pages, layer, self.writes, new)
+        return dataclasses.replace(self, pages=pages)
+
+    def attend(self, layer: jax.Array, *queries_B1HGC: jax.Array) -> jax.Array:
+        """Mixes one layer's values for each token of the pass, whose own must have been written.
+
+        Latent attention passes second queries, whose products with the values are added to the logits.
         """
-        place = self._place
-        rows = place[1] if slots_B is None else None
 
-        def local(cache: Cache, new: Cache, layer: jax.Array, slots_B: Any, positions_BT: jax.Array) -> Cache:
-            index_B = jnp.arange(len(positions_BT))
-            if slots_B is not None:
-                index_B, here_B = cache._find(slots_B, place)
-                positions_BT = jnp.where(here_B[:, None], positions_BT, cache.length)
-            at = layer, index_B[:, None], slice(None), positions_BT
-            return _each(lambda x, y: x.at[at].set(y, mode="drop"), cache, new)
+        def local(pages: Pages, layer: jax.Array, reads: Any, queries: Any) -> jax.Array:
+            return self.kernel.attend(_flat(pages), layer * pages[0].shape[1], reads, *queries)
 
-        specs = (place, PartitionSpec(rows, None, place[2]), _ALL, _ALL, PartitionSpec(rows))
-        return on_each_device(local, specs, place)(self, Cache(k_BTHC, v_BTHC), layer, slots_B, positions_BT)
+        by_head = PartitionSpec(*BY_SHARD, *self.split)
+        specs = self._place, PartitionSpec(), BY_SHARD, by_head
+        queries = [q[:, 0] for q in queries_B1HGC]
+        return on_each_device(local, specs, by_head)(self.pages, layer, self.reads, queries)[:, None]
 
-    def attend(
-        self,
-        layer: jax.Array,
-        slots_B: jax.Array | None,
-        positions_BT: jax.Array,
-        reach: Any,
-        *queries_BTHGC: jax.Array,
-    ) -> jax.Array:
-        """Attends to one layer's first `reach` positions, a block at a time, and reads none beyond them.
+    def copy(self, source_B: jax.Array, target_B: jax.Array) -> "Cache":
+        """Copies pages within each shard, in every layer. A target past the last page is skipped."""
 
-        The logits are the first queries' products with the keys. Latent attention passes second queries,
-        whose products with the values are added.
-        """
-        place, size = self._place, _block_size(self.length)
-        rows = place[1] if slots_B is None else None
-        if place[2]:
-            by_head = PartitionSpec(rows, None, place[2], None)
-        else:  # each device has every key-value head, so the devices share out each one's query heads
-            by_head = PartitionSpec(rows, None, None, *spec(("heads",), queries_BTHGC[0].shape[3:4]))
+        def local(pages: Pages, source_B: jax.Array, target_B: jax.Array) -> Pages:
+            def one(x: jax.Array) -> jax.Array:
+                # If XLA fused the reading into the writing, it would first copy the whole cache.
+                return x.at[:, target_B].set(jax.lax.optimization_barrier(x[:, source_B]), mode="drop")
 
-        def local(cache: Cache, queries: Any, positions_BT: jax.Array, shared: Any) -> jax.Array:
-            layer, slots_B, reach = shared
-            index_B, here_B = (None, None) if slots_B is None else cache._find(slots_B, place)
+            return tuple(map(one, pages))
 
-            def block(number: jax.Array) -> Any:
-                start = jnp.minimum(number * size, cache.length - size)  # the last may overlap its neighbour
-                read = _each(lambda x: _read(x, layer, index_B, start, size), cache)
-                index_S = start + jnp.arange(size)
-                mask_BTS = (number * size <= index_S) & (index_S <= positions_BT[..., None])
-                return sum(map(attention.scores, queries, read)), read.values, mask_BTS
-
-            blocks = -(-reach // size)  # rounded up
-            shape = (*queries[0].shape[:-1], cache.values.shape[-1])
-            mixed = attention.mix_blocks(block, blocks, shape).astype(cache.values.dtype)
-            if here_B is not None and (names := mesh_axes(place[1])):
-                return jax.lax.psum(jnp.where(here_B[:, None, None, None, None], mixed, 0), names)
-            return mixed
-
-        specs = (place, by_head, PartitionSpec(rows), _ALL)
-        return on_each_device(local, specs, by_head)(
-            self, queries_BTHGC, positions_BT, (layer, slots_B, reach)
-        )
-
-    def take_slot(self, slot: jax.Array) -> "Cache":
-        """Returns a cache of that one slot, copied to every device."""
-        place = self._place
-
-        def local(cache: Cache, slot: jax.Array) -> Cache:
-            index, here = cache._find(slot, place)
-            taken = _each(lambda x: x[:, index][:, None], cache)
-            if names := mesh_axes(place[1]):
-                return jax.lax.psum(_each(lambda x: jnp.where(here, x, 0), taken), names)
-            return taken
-
-        return on_each_device(local, (place, _ALL), PartitionSpec(None, None, place[2]))(self, slot)
-
-    def fill_slot(self, slot: jax.Array, taken: "Cache") -> "Cache":
-        """Overwrites a slot with one that `take_slot` returned."""
-        place = self._place
-
-        def local(cache: Cache, slot: jax.Array, taken: Cache) -> Cache:
-            index, here = cache._find(slot, place)
-            index = jnp.where(here, index, cache.keys.shape[1])
-            return _each(lambda x, y: x.at[:, index].set(y[:, 0], mode="drop"), cache, taken)
-
-        specs = (place, _ALL, PartitionSpec(None, None, place[2]))
-        return on_each_device(local, specs, place)(self, slot, taken)
+        copy = on_each_device(local, (self._place, BY_SHARD, BY_SHARD), self._place)
+        return dataclasses.replace(self, pages=copy(self.pages, source_B, target_B))
 
     @property
     def _place(self) -> PartitionSpec:
-        return spec(_AXES, self.keys.shape)
-
-    def _find(self, slot: jax.Array, place: PartitionSpec) -> tuple[jax.Array, jax.Array]:
-        """Returns a slot's index on the devices that hold it, and whether this device is one of them.
-
-        If XLA indexed the slots itself, it would first gather all of them on every device.
-        """
-        device, index = divmod(slot, self.keys.shape[1])
-        names = mesh_axes(place[1])
-        this_device = jax.lax.axis_index(names) if names else 0
-        return index, device == this_device
+        return PartitionSpec(None, *BY_SHARD, *[None] * self.kernel.head_axis, self.split[0])
 
 
-def _block_size(length: int) -> int:
-    """How many positions are read at once: a power of two that cuts a long slot into 16 to 32 blocks."""
-    power_of_two = 2 ** (length.bit_length() - 1)  # the largest that is at most `length`
-    return min(length, max(_MIN_BLOCK, power_of_two // 16))
-
-
-def _each(function: Callable[..., jax.Array], *caches: Cache) -> Cache:
-    return jax.tree.map(function, *caches)
-
-
-def _read(
-    x: jax.Array, layer: jax.Array, index_B: jax.Array | None, start: jax.Array, size: int
-) -> jax.Array:
-    """Reads `size` positions from `start` in one layer: [B, H, size, C], for the given slots or for all."""
-
-    def slots(first: Any, count: int) -> jax.Array:
-        sizes = (1, count, x.shape[2], size, x.shape[4])
-        return jax.lax.dynamic_slice(x, (layer, first, 0, start, 0), sizes)[0]
-
-    if index_B is None:
-        return slots(0, x.shape[1])
-    return jax.vmap(lambda index: slots(index, 1)[0])(index_B)
+def _flat(pages: Pages) -> Pages:
+    """Numbers the pages of all layers in one series. Slicing out a layer's would copy them."""
+    return tuple(x.reshape(math.prod(x.shape[:2]), *x.shape[2:]) for x in pages)

@@ -22,8 +22,6 @@ class Context(NamedTuple):
     turns: tuple[jax.Array, jax.Array]  # RoPE's cosines and sines for those positions
     real_BT: jax.Array  # False for padding
     ends_BS: jax.Array | None  # without a cache: token s is seen by the tokens s <= t < ends[s]
-    slots_B: jax.Array | None  # with a cache: each row's slot, or None if row b is slot b
-    reach: jax.Array | None  # with a cache: how many of its positions the longest row sees
 
 
 def declare(module: Any, name: str, init: nn.initializers.Initializer, **sizes: int) -> jax.Array:

@@ -67,22 +67,18 @@ class Transformer(nn.Module):
         ends_BT: jax.Array | None = None,
         routing: jax.Array | None = None,
         cache: Cache | None = None,
-        slots_B: jax.Array | None = None,
     ) -> Output:
         """Runs every layer on a batch of tokens.
 
         Without a cache, token s is seen by the tokens s <= t < ends[s] of its row; by default, by all after
-        it. With a cache, row b continues slot b, or `slots_B[b]`, and several rows may belong to one slot.
-        A position below 0 or past the cache marks padding. `routing` replays experts, where it is not -1.
+        it. With a cache, each row is one token of the pass that `Cache.during` described.
+        A position below 0 marks padding. `routing` replays experts, where it is not -1.
         """
         c = self.config
-        real_BT, reach = positions_BT >= 0, None
-        if cache is not None:
-            real_BT &= positions_BT < cache.length
-            reach = jnp.where(real_BT, positions_BT, 0).max() + 1
-        elif ends_BT is None:
+        real_BT = positions_BT >= 0
+        if cache is None and ends_BT is None:
             ends_BT = jnp.full(tokens_BT.shape, tokens_BT.shape[1])
-        context = Context(positions_BT, c.rope.turns(positions_BT), real_BT, ends_BT, slots_B, reach)
+        context = Context(positions_BT, c.rope.turns(positions_BT), real_BT, ends_BT)
         init = nn.initializers.normal(1 / math.sqrt(c.hidden_size))
         table_VD = declare(self, "embedding", init, vocab=c.vocab_size, embed=c.hidden_size)
         if not c.tied:

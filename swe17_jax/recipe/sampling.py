@@ -13,6 +13,7 @@ from swe17_jax.options import option
 
 # Float32 sums fall just short: without this, 0.5 + 0.3 might not reach 0.8.
 _SLACK = 1e-6
+_BLOCK = 32  # logits that `_top` ranks as one
 
 
 @dataclasses.dataclass(frozen=True)
@@ -39,11 +40,27 @@ class Draw(NamedTuple):
     kept: jax.Array  # int32 [K], padded with -1; K is 0 when top_p is 1
 
 
+def _top(x_V: jax.Array, count: int) -> tuple[jax.Array, jax.Array]:
+    """`lax.top_k`, for which an accelerator would sort the whole vocabulary. This sorts `count` blocks.
+
+    The best `count` entries lie in the `count` blocks with the best maxima, which are found in the same way.
+    """
+    *rows, size = x_V.shape
+    if size <= count * _BLOCK:
+        return jax.lax.top_k(x_V, count)
+    padded = jnp.pad(x_V, [(0, 0)] * len(rows) + [(0, -size % _BLOCK)], constant_values=-jnp.inf)
+    blocks = padded.reshape(*rows, -1, _BLOCK)
+    best_K = jnp.sort(_top(blocks.max(-1), count)[1], -1)  # in order, so that ties still go to the lower id
+    candidates = jnp.take_along_axis(blocks, best_K[..., None], -2, mode="promise_in_bounds")
+    top_K, at_K = jax.lax.top_k(candidates.reshape(*rows, -1), count)
+    return top_K, jnp.take_along_axis(best_K, at_K // _BLOCK, -1) * _BLOCK + at_K % _BLOCK
+
+
 def _nucleus(logits_V: jax.Array, top_p: float, max_kept: int) -> tuple[jax.Array, jax.Array, jax.Array]:
     """The kept ids and their logits, padded with -1 and -inf, and whether the cap bound."""
     # top_k breaks ties towards the lower id, but ranks 0.0 above -0.0.
-    top_K, ids_K = jax.lax.top_k(jnp.where(logits_V == 0, 0.0, logits_V), min(max_kept, logits_V.shape[-1]))
-    # Not top_K[..., :1]: XLA would merge that slice into top_k, and then sort the whole vocabulary.
+    top_K, ids_K = _top(jnp.where(logits_V == 0, 0.0, logits_V), min(max_kept, logits_V.shape[-1]))
+    # Not top_K[..., :1]: XLA would merge that slice into top_k, and then sort all of its input.
     peak = logits_V.max(-1, keepdims=True)
     mass_K = jnp.cumsum(jnp.exp(top_K - peak), -1) / jnp.exp(logits_V - peak).sum(-1, keepdims=True)
     short_K = mass_K < (top_p * (1 - _SLACK) if top_p < 1 else jnp.inf)

@@ -124,11 +124,6 @@ def rl_learner(
     )
 
 
-def parking_rows(slots: int, group_size: int, max_turns: int) -> int:
-    """The cache's extra rows, which hold the contexts of episodes that are waiting for a tool."""
-    return groups_in_flight(slots, group_size) * group_size - slots if max_turns > 1 else 0
-
-
 def make_method(run: StoredRun, mesh: Mesh) -> Method:
     """The run's objective and learner, on a mesh."""
     config, dtype = _for_roles(run.config), compute_dtype(run.config.devices.dtype)
@@ -160,7 +155,6 @@ def make_player(
     files: dict[str, bytes],
     chat: Chat,
     limits: AgentConfig,
-    group_size: int,
     sampling: SamplingConfig,
     engine_config: EngineConfig,
     sandbox: SandboxConfig,
@@ -169,14 +163,13 @@ def make_player(
 ) -> tuple[Engine, Agent]:
     """An engine, and an agent that samples from it. vLLM servers follow a run only if `store` is given."""
     model, dtype = config_of(files), compute_dtype(devices.dtype)
-    parking = parking_rows(engine_config.slots, group_size, limits.max_turns)
     engine: Engine
     if engine_config.kind == "vllm":
         require(world.size() == 1, "a host that drives servers is one process")
         engine = VllmEngine(engine_config, model, chat.tokenizer, sampling, limits.context, store)
     else:
         mesh = mesh_for(model, for_engine(devices))
-        engine = JaxEngine(engine_config, model, sampling, limits.context, dtype, mesh, parking)
+        engine = JaxEngine(engine_config, model, sampling, limits.context, dtype, mesh)
     return engine, Agent(limits, chat, engine, functools.partial(open_sandbox, sandbox), Grader(sandbox))
 
 
@@ -193,7 +186,6 @@ def make_host(store: Store, run: StoredRun, preset: Preset, cache: Cache | None 
         run.files,
         chat,
         run.limits,
-        config.rollout.group_size,
         config.sampling,
         config.engine,
         config.sandbox,

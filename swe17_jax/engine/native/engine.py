@@ -1,7 +1,6 @@
 """The JAX engine: drives the scheduler and the jitted steps from an asyncio loop."""
 
 import asyncio
-import functools
 import time
 from collections.abc import Callable, Hashable, Mapping, Sequence
 
@@ -10,19 +9,22 @@ from jax.sharding import Mesh
 from jax.typing import DTypeLike
 
 from swe17_jax.distributed.operations import Operation, on_all_processes
+from swe17_jax.distributed.sharding import ways
 from swe17_jax.engine.config import EngineConfig, check_request
-from swe17_jax.engine.native.scheduler import Admission, Job, Scheduler
-from swe17_jax.engine.native.steps import Decoder, Run
+from swe17_jax.engine.native.job import Job
+from swe17_jax.engine.native.passes import Pass, Result, Sizes
+from swe17_jax.engine.native.shards import Shards
+from swe17_jax.engine.native.steps import Decoder
 from swe17_jax.errors import Error, require
 from swe17_jax.model.config import ModelConfig
-from swe17_jax.recipe.sampling import Draw, SamplingConfig
+from swe17_jax.recipe.sampling import SamplingConfig
 from swe17_jax.records import Request, Samples, WeightChange
 
 
 class JaxEngine:
     """Implements `protocols.Engine` for contexts of up to `length` tokens.
 
-    It has room to keep `parking` contexts between their turns, besides those in idle slots.
+    Each step is a pass that `Shards` plans on the host and `Decoder` computes on the devices.
     If it spans processes, the leader alone schedules, and the others take each step on its word.
     """
 
@@ -34,14 +36,11 @@ class JaxEngine:
         length: int,
         dtype: DTypeLike,
         mesh: Mesh,
-        parking: int = 0,
     ) -> None:
-        self._config, self._length, self._vocab_size = config, length, model.vocab_size
-        self._decoder = Decoder(
-            model, sampling, config.slots, length, dtype, mesh, parking, config.steps_per_call
-        )
-        self._new_scheduler = functools.partial(Scheduler, config.slots, length, parking)
-        self._scheduler = self._new_scheduler()
+        self._model, self._length = model, length
+        self.sizes = Sizes.of(config, length, ways(mesh, "batch"), mesh.devices.flat[0].platform)
+        self._decoder = Decoder(model, sampling, self.sizes, dtype, mesh)
+        self._shards = Shards(self.sizes, model.routing_shape)
         self._version: int | None = None
         self._failed = False  # the last step did, so the cache cannot be trusted
         self._results: dict[Job, asyncio.Future[Samples]] = {}
@@ -56,17 +55,17 @@ class JaxEngine:
     async def generate(self, request: Request) -> Samples:
         """Queues a request, and returns its samples once it has finished."""
         require(self._version is not None, "the engine has no weights yet")
-        check_request(request, self._vocab_size, self._length)
+        check_request(request, self._model.vocab_size, self._length)
         job = Job(request)
         result = self._results[job] = asyncio.get_running_loop().create_future()
-        self._scheduler.queue.append(job)
+        self._shards.submit(job)
         if self._pump is None:
             self._pump = asyncio.create_task(self._run())
         return await result
 
     def release(self, context: Hashable) -> None:
-        """Frees the cache row that was kept for a context."""
-        self._scheduler.release(context)
+        """Frees the pages that were kept for a context."""
+        self._shards.release(context)
 
     async def update(
         self, weights: Mapping[str, np.ndarray], version: int, changes: Sequence[WeightChange] | None = None
@@ -89,7 +88,7 @@ class JaxEngine:
             start = time.monotonic()
             await asyncio.to_thread(self._apply, self._version is None)
             self._version = version
-            self._scheduler.forget_prompts()
+            self._shards.forget_prefixes()
             return time.monotonic() - start
 
     def pause(self, paused: bool) -> None:
@@ -98,22 +97,20 @@ class JaxEngine:
 
     async def _run(self) -> None:
         try:
-            while not self._scheduler.idle:
+            while not self._shards.idle:
                 await self._released.wait()
                 async with self._device:
                     self._drop_cancelled()
-                    if self._scheduler.idle or not self._released.is_set():  # paused while it waited
+                    if self._shards.idle or not self._released.is_set():  # paused while it waited
                         continue
                     for job in await self._step():
                         if (result := self._results.pop(job)).cancelled():
                             self.release(job.request.context)
                         else:
                             result.set_result(job.samples())
-            # What is prefilled together decides the last bits, and a restarted host remembers nothing.
-            self._scheduler.forget_prompts()
         except Exception as error:  # every caller must hear of it, or it would wait for ever
             self._failed = True
-            self._scheduler = self._new_scheduler()
+            self._shards = Shards(self.sizes, self._model.routing_shape)
             for result in self._results.values():
                 if not result.done():
                     result.set_exception(error)
@@ -122,23 +119,16 @@ class JaxEngine:
             self._pump = None
 
     async def _step(self) -> list[Job]:
-        scheduler, failed, self._failed = self._scheduler, self._failed, False
-        admissions = scheduler.admit()
-        tokens, positions, seeds = scheduler.inputs()
-        prefilled, draws, routing = await asyncio.to_thread(
-            self._advance, failed, admissions, tokens.tolist(), positions.tolist(), seeds.tolist()
-        )
-        # A NaN logit can rank last and leave the kept-set finite; the entropy sees the whole vocabulary.
-        if not np.isfinite(draws.entropy[:, positions < self._length]).all():
+        failed, self._failed = self._failed, False
+        results = await asyncio.to_thread(self._advance, failed, self._shards.plan())
+        if results is None:
             raise Error(f"the weights of version {self._version} give logits that are not finite")
-        for admission, own in zip(admissions, prefilled, strict=True):
-            scheduler.admitted(admission, own)
         assert self._version is not None
-        return scheduler.record(draws, routing, self._version)
+        return self._shards.record(results, self._version)
 
     def _drop_cancelled(self) -> None:
         if cancelled := {job for job, result in self._results.items() if result.cancelled()}:
-            self._scheduler.drop(cancelled)
+            self._shards.drop(cancelled)
             for job in cancelled:
                 del self._results[job]
 
@@ -148,31 +138,7 @@ class JaxEngine:
         if first:
             self._decoder.warm_up()
 
-    def _advance_here(
-        self,
-        clear: bool,
-        admissions: list[Admission],
-        tokens: list[int],
-        positions: list[int],
-        seeds: list[int],
-    ) -> tuple[list[np.ndarray], Draw, np.ndarray]:
+    def _advance_here(self, clear: bool, parts: list[Pass]) -> list[Result] | None:
         if clear:
             self._decoder.clear()
-        # Prefills go together, so a copy of a prompt that is among them waits. Any other must not: a later
-        # admission may take its source.
-        waiting, unfilled = [], set()
-        for slot, swap, source, _, prompt in admissions:
-            if swap is not None:
-                self._decoder.swap(slot, swap - self._config.slots)
-            if source is not None:
-                if source in unfilled:
-                    waiting.append((source, slot))
-                else:
-                    self._decoder.copy(source, slot)
-            if prompt or source in unfilled:
-                unfilled.add(slot)
-        prefilled = self._decoder.prefill([Run(each.slot, each.start, each.tokens) for each in admissions])
-        for source, slot in waiting:
-            self._decoder.copy(source, slot)
-        inputs = np.array(tokens, np.int32), np.array(positions, np.int32), np.array(seeds, np.uint64)
-        return prefilled, *self._decoder.decode(*inputs)
+        return self._decoder.run(parts)

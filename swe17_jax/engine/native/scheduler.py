@@ -1,177 +1,231 @@
-"""Continuous batching: which request has which row of the cache. It touches no device.
+"""Continuous batching for one shard of the cache: which tokens go into the next pass. It touches no device.
 
-The first rows are the slots that decode. The rest park the contexts of episodes whose tools are running, so
-that those keep their keys and values and hold no slot.
+A job is queued, and then running. When it ends, its context waits with its pages until the episode's next turn.
+Running jobs are served in the order of their admission. Each that decodes takes one token of the pass, the
+newest takes as much of its prompt as fits, and drafts get what is left.
+
+When pages run short, cached prefixes go first, then the contexts that have waited longest, and then the newest
+running jobs. Whatever loses its pages is computed again, so no request fails for lack of them.
 """
 
-import collections
-import dataclasses
-import itertools
 from collections.abc import Collection, Hashable
-from typing import NamedTuple
 
 import numpy as np
 
+from swe17_jax.engine.native import drafts
+from swe17_jax.engine.native.job import Job
+from swe17_jax.engine.native.pages import Context, PagePool
+from swe17_jax.engine.native.passes import Pass, Result, Run, Sizes
 from swe17_jax.recipe.sampling import Draw
-from swe17_jax.records import Request, Samples
-
-
-@dataclasses.dataclass(eq=False)
-class Job:
-    """A request, and what has been sampled for it so far."""
-
-    request: Request
-    draws: list[Draw] = dataclasses.field(default_factory=list)  # one a token, its kept-set unpadded
-    versions: list[int] = dataclasses.field(default_factory=list)
-    routing: list[np.ndarray] = dataclasses.field(default_factory=list)  # of the tokens fed for it, in runs
-
-    def samples(self) -> Samples:
-        """The finished job's result."""
-        tokens, logprobs, entropy, capped, kept = zip(*self.draws, strict=True)
-        routing = np.concatenate(self.routing)
-        return Samples(
-            tokens=np.array(tokens, np.int32),
-            logprobs=np.array(logprobs, np.float32),
-            entropy=np.array(entropy, np.float32),
-            versions=np.array(self.versions, np.int32),
-            capped=np.array(capped, bool),
-            kept_sizes=np.array([len(ids) for ids in kept], np.int32),
-            kept_ids=np.concatenate(kept, dtype=np.int32),
-            routing=routing if routing.size else routing[:0],
-        )
-
-
-class Admission(NamedTuple):
-    """How a slot gets its prompt, in this order. The last token is left out: decoding it gives a sample."""
-
-    slot: int
-    swap: int | None  # a parking row to change places with
-    source: int | None  # a slot to copy, which holds the same prompt
-    start: int
-    tokens: tuple[int, ...]  # to prefill from `start` on
-
-
-class _Kept(NamedTuple):
-    """A context that will be continued."""
-
-    row: int
-    tokens: tuple[int, ...]  # those whose keys and values the row holds
 
 
 class Scheduler:
-    """Assigns queued jobs to slots, and tracks which tokens each row of the cache holds."""
+    """Plans each pass of one shard, and records its result. `plan` and `record` must alternate."""
 
-    def __init__(self, slots: int, length: int, parking: int = 0) -> None:
-        self.queue: collections.deque[Job] = collections.deque()
-        self._length, self._rows = length, slots + parking
-        self._jobs: list[Job | None] = [None] * slots
-        self._prompts: list[tuple[int, ...] | None] = [None] * slots  # cached under the current weights
-        self._routings: dict[int, np.ndarray] = {}  # of those prompts, by slot
-        self._kept: dict[Hashable, _Kept] = {}  # by context, the longest waiting first
+    def __init__(self, sizes: Sizes, routing_shape: tuple[int, ...]) -> None:
+        self._sizes = sizes
+        self._pool = PagePool(sizes.pages, sizes.page_size, routing_shape)
+        self._queue: list[Job] = []
+        self._running: dict[Job, Context] = {}  # the oldest first
+        self._waiting: dict[Hashable, Context] = {}  # by the requests' name for them, the oldest first
+        self._released: set[Hashable] = set()
+        self._runs: dict[Job, Run] = {}  # of the pass under way
+        self._copies: list[tuple[int, int]] = []
 
     @property
-    def idle(self) -> bool:
-        """Whether no job is queued or running."""
-        return not self.queue and not any(self._jobs)
+    def jobs(self) -> list[Job]:
+        """The jobs that are running or queued."""
+        return [*self._running, *self._queue]
 
-    def forget_prompts(self) -> None:
-        """After new weights, a new context must not start from keys and values of the old."""
-        self._prompts = [None] * len(self._prompts)
+    @property
+    def load(self) -> int:
+        """The number of episodes that this shard serves, whether they are sampling or waiting."""
+        jobs = self.jobs
+        return len(jobs) + len(self._waiting.keys() - self._released - {job.request.context for job in jobs})
 
-    def release(self, context: Hashable) -> None:
-        """Forgets a context that will not be continued."""
-        self._kept.pop(context, None)
+    def holds(self, name: Hashable) -> bool:
+        """Whether that context is waiting here."""
+        return name in self._waiting and name not in self._released
+
+    def submit(self, job: Job) -> None:
+        """Queues a job."""
+        self._free_released()
+        if not (self._running or self._queue or self._waiting):
+            # What shares a pass decides the last bits, and a host that was restarted remembers nothing.
+            self._pool.forget()
+        self._queue.append(job)
+
+    def release(self, name: Hashable) -> None:
+        """Notes that a context will not be continued."""
+        if name in self._waiting:
+            self._released.add(name)
 
     def drop(self, jobs: Collection[Job]) -> None:
         """Removes these jobs, whether queued or running."""
-        self.queue = collections.deque(job for job in self.queue if job not in jobs)
-        self._jobs = [None if job in jobs else job for job in self._jobs]
+        self._queue = [job for job in self._queue if job not in jobs]
+        for job in [job for job in self._running if job in jobs]:
+            self._pool.shrink(self._running.pop(job), 0)
 
-    def admit(self) -> list[Admission]:
-        """Gives the free slots to queued jobs. Returns what the device must do to each slot."""
-        jobs = [self.queue.popleft() for _ in range(min(len(self.queue), self._jobs.count(None)))]
-        if not jobs:
-            return []
-        owners = {kept.row: context for context, kept in self._kept.items()}
+    def forget_prefixes(self) -> None:
+        """After new weights, a new context must not start from keys and values of the old."""
+        self._pool.forget()
 
-        def rank(job: Job) -> int:
-            """Those in a slot go first, so that none loses it; then those that free a parking row."""
-            kept = self._kept.get(job.request.context)
-            return kept.row if kept else self._rows
+    def demand(self) -> int:
+        """The most tokens that the next pass could take."""
+        total = sum(len(job.tokens) - context.fed + len(job.draft) for job, context in self._running.items())
+        for job in self._next_in_queue():
+            context = self._continued(job)
+            total += len(job.tokens) - (context.fed if context else 0)
+        return total
 
-        return [self._place(job, owners) for job in sorted(jobs, key=rank)]
+    def plan(self, budget: int) -> Pass:
+        """Chooses up to `budget` tokens for the next pass, and gives them pages."""
+        self._free_released()
+        self._runs, self._copies = {}, []
+        for job in list(self._running):
+            while job in self._running and not self._reserve(job, self._running[job], evict=True):
+                self._preempt(next(reversed(self._running)))
+        for job in self._running:
+            budget -= self._feed(job, budget)
+        for job in self._next_in_queue():
+            if not budget or not self._admit(job):
+                break
+            budget -= self._feed(job, budget) if not self._awaits_copy(job) else 0
+        for job in self._runs:
+            budget -= self._add_draft(job, budget)
+        # Contexts that share pages become neighbours, so that a kernel can read those pages once for them all.
+        self._runs = dict(sorted(self._runs.items(), key=lambda item: self._order(item[0])))
+        return Pass(list(self._runs.values()), self._copies)
 
-    def _place(self, job: Job, owners: dict[int, Hashable]) -> Admission:
-        prompt, slots = job.request.prompt, len(self._jobs)
-        if kept := self._kept.pop(job.request.context, None):
-            del owners[kept.row]
-            if prompt[:-1][: len(kept.tokens)] != kept.tokens:
-                kept = None
-        if kept and kept.row < slots:
-            slot, swap = kept.row, None
-        else:
-            free = (slot for slot, running in enumerate(self._jobs) if not running and slot not in owners)
-            slot = next(itertools.chain(free, (row for row in owners if row < slots)))
-            swap = kept.row if kept else None
-            if slot in owners:
-                swap = self._park(slot, swap, owners)
-        self._jobs[slot] = job
-        if swap is not None:
-            self._prompts[slot] = None
-        if kept:
-            return Admission(slot, swap, None, len(kept.tokens), prompt[len(kept.tokens) : -1])
-        held = self._prompts[slot] == prompt
-        source = self._prompts.index(prompt) if not held and prompt in self._prompts else None
-        self._prompts[slot] = prompt
-        return Admission(slot, swap, source, 0, () if held or source is not None else prompt[:-1])
-
-    def _park(self, slot: int, row: int | None, owners: dict[int, Hashable]) -> int | None:
-        """Moves a slot's context to `row` or any free one. With none, it will be prefilled again."""
-        context = owners.pop(slot)
-        if row is None:
-            row = next((row for row in range(len(self._jobs), self._rows) if row not in owners), None)
-        if row is None:
-            del self._kept[context]
-        else:
-            self._kept[context], owners[row] = self._kept[context]._replace(row=row), context
-        return row
-
-    def admitted(self, admission: Admission, routing: np.ndarray) -> None:
-        """Takes the routing of what was prefilled. A prompt that was cached has that of its own prefill."""
-        slot, job = admission.slot, self._jobs[admission.slot]
-        assert job
-        if not admission.start:
-            if len(routing) < len(job.request.prompt) - 1:
-                routing = self._routings[slot if admission.source is None else admission.source]
-            self._routings[slot] = routing
-        job.routing.append(routing)
-
-    def inputs(self) -> tuple[np.ndarray, np.ndarray, np.ndarray]:
-        """Each slot's last token, its position and its seed. An idle slot is put past the cache's end."""
-        slots = len(self._jobs)
-        tokens, seeds = np.zeros(slots, np.int32), np.zeros(slots, np.uint64)
-        positions = np.full(slots, self._length, np.int32)
-        for slot, job in enumerate(self._jobs):
-            if job:
-                tokens[slot] = job.draws[-1].token if job.draws else job.request.prompt[-1]
-                positions[slot] = len(job.request.prompt) + len(job.draws) - 1
-                seeds[slot] = job.request.seed
-        return tokens, positions, seeds
-
-    def record(self, draws: Draw, routing: np.ndarray, version: int) -> list[Job]:
-        """Takes draws and routing [steps, slots, ...], and returns the jobs that they finish."""
-        finished = []
-        for *step, fed_BLK in zip(*draws, routing, strict=True):
-            for slot, (token, logprob, entropy, capped, kept) in enumerate(zip(*step, strict=True)):
-                if job := self._jobs[slot]:
-                    request = job.request
-                    job.draws.append(Draw(token, logprob, entropy, capped, kept[kept >= 0]))
-                    job.versions.append(version)
-                    job.routing.append(fed_BLK[slot, None].copy())
-                    if token in request.stop_ids or len(job.draws) == request.max_tokens:
-                        finished.append(job)
-                        self._jobs[slot] = None
-                        if request.context is not None:
-                            fed = tuple(int(draw.token) for draw in job.draws[:-1])
-                            self._kept[request.context] = _Kept(slot, request.prompt + fed)
+    def record(self, result: Result, version: int) -> list[Job]:
+        """Takes the result of the planned pass, and returns the jobs that it finishes."""
+        first_token = first_draw = 0
+        for job, run in self._runs.items():
+            context = self._running[job]
+            for step, routing in enumerate(result.routing):
+                own = [x[step, first_draw : first_draw + run.draws] for x in result.draws]
+                self._pool.record_routing(context, routing[first_token : first_token + len(run.tokens)])
+                self._advance(job, run, Draw(*own), version)
+                if not job.remaining:
+                    break
+            first_token, first_draw = first_token + len(run.tokens), first_draw + run.draws
+        for source, target in self._copies:
+            self._pool.copied(source, target)
+        finished = [job for job in self._running if not job.remaining]
+        for job in finished:
+            self._finish(job)
         return finished
+
+    def _free_released(self) -> None:
+        """Goes by the order of waiting. That of the releases depends on the clock, and lockstep must not."""
+        for name in [name for name in self._waiting if name in self._released]:
+            self._close(name)
+        self._released.clear()
+
+    def _close(self, name: Hashable) -> None:
+        if context := self._waiting.pop(name, None):
+            self._pool.shrink(context, 0)
+
+    def _next_in_queue(self) -> list[Job]:
+        """A job for each free slot. Those whose contexts hold pages go first."""
+        ranked = sorted(self._queue, key=lambda job: job.request.context not in self._waiting)
+        return ranked[: self._sizes.slots - len(self._running)]
+
+    def _continued(self, job: Job) -> Context | None:
+        """The waiting context that the job's tokens extend, if there is one."""
+        context = self._waiting.get(job.request.context)
+        extends = context and np.array_equal(job.tokens[:-1][: context.fed], context.tokens[: context.fed])
+        return context if extends else None
+
+    def _room(self, job: Job) -> int:
+        """The positions that the job needs for its tokens, and for those of a repeated pass."""
+        return len(job.tokens) + min(self._sizes.steps - 1, job.remaining)
+
+    def _reserve(self, job: Job, context: Context, evict: bool) -> bool:
+        while not self._pool.grow(context, self._room(job)):
+            others = [name for name, other in self._waiting.items() if other is not context]
+            if not (evict and others):
+                return False
+            self._close(others[0])
+        return True
+
+    def _admit(self, job: Job) -> bool:
+        name = job.request.context
+        if context := self._continued(job):
+            if not self._reserve(job, context, evict=True):
+                return False
+            del self._waiting[name]
+            context.tokens, job.routed = job.tokens, job.routed if job.routing else context.fed
+        else:
+            self._close(name)
+            context = self._pool.open(job.tokens)
+            source = self._pool.borrow_last_page(context)
+            # Evicting for a newcomer makes work, which is worth it only if the devices are short of work.
+            if not self._reserve(job, context, evict=2 * len(self._running) < self._sizes.slots):
+                if source is not None:
+                    self._pool.let_go(source)
+                self._pool.shrink(context, 0)
+                return False
+            if source is not None:
+                self._copies.append((source, context.pages[len(context.names)]))
+                context.fed = len(job.tokens) - 1
+        self._queue.remove(job)
+        self._running[job] = context
+        return True
+
+    def _awaits_copy(self, job: Job) -> bool:
+        """Whether a job that has just been admitted must sit out this pass, which may fill its source."""
+        return bool(self._copies) and self._copies[-1][1] in self._running[job].pages
+
+    def _feed(self, job: Job, budget: int) -> int:
+        """Adds a run of the tokens that the job has yet to feed. Returns their number."""
+        context = self._running[job]
+        end = min(len(context.tokens), context.fed + budget)
+        tokens, draws = context.tokens[context.fed : end].tolist(), int(end == len(context.tokens))
+        self._runs[job] = Run(tokens, context.fed, context.pages, draws, job.request.seed, self._room(job))
+        self._pool.publish(context, end, len(job.request.prompt))
+        return len(tokens)
+
+    def _add_draft(self, job: Job, budget: int) -> int:
+        """Extends the job's run by as much of its draft as fits. Returns the number of tokens added."""
+        run, draft = self._runs[job], job.draft[:budget]
+        if not (draft and self._pool.grow(self._running[job], len(job.tokens) + len(draft))):
+            return 0
+        self._runs[job] = run._replace(tokens=run.tokens + draft, draws=1 + len(draft))
+        return len(draft)
+
+    def _order(self, job: Job) -> bytes:
+        """Sorts by content, since which page holds what may depend on earlier work."""
+        return job.tokens[: len(job.request.prompt)].tobytes()
+
+    def _advance(self, job: Job, run: Run, draws: Draw, version: int) -> None:
+        """Takes one step's draws for a run."""
+        context = self._running[job]
+        if not run.draws:
+            context.fed += len(run.tokens)
+            return
+        draft = run.tokens[len(run.tokens) - run.draws + 1 :]
+        for number in range(drafts.count_valid(draft, draws.token)):
+            if job.remaining:
+                job.add(Draw(*(x[number] for x in draws)), version)
+        context.tokens, context.fed = job.tokens, len(job.tokens) - 1
+        job.draft = drafts.propose(job.tokens, min(self._sizes.draft_tokens, job.remaining - 1))
+
+    def _stop(self, job: Job) -> Context:
+        """Takes a job out of its slot. Its tokens keep the experts that they chose first."""
+        context = self._running.pop(job)
+        job.routing.append(self._pool.routing(context, job.routed))
+        job.routed, job.draft = max(job.routed, context.fed), []
+        return context
+
+    def _preempt(self, job: Job) -> None:
+        self._pool.shrink(self._stop(job), 0)
+        self._queue.insert(0, job)
+
+    def _finish(self, job: Job) -> None:
+        context, name = self._stop(job), job.request.context
+        self._pool.shrink(context, 0 if name is None else context.fed)
+        if name is not None:
+            self._close(name)
+            self._released.discard(name)
+            self._waiting[name] = context

@@ -1,115 +1,128 @@
-"""The engine's device state and its jitted steps. Every shape is static."""
+"""The engine's device state and its jitted steps. Every shape is static.
+
+An array of a pass holds each shard's entries in turn: B is all shards' tokens, R their runs and D their draws.
+"""
 
 import functools
 from collections.abc import Sequence
-from typing import Any, NamedTuple, TypeVar
+from typing import Any, NamedTuple
 
 import jax
 import jax.numpy as jnp
 import numpy as np
-from jax.sharding import Mesh
+from jax.sharding import AbstractMesh, Mesh
 from jax.typing import DTypeLike
 
 from swe17_jax.distributed.sharding import constrain, on_each_device, spec
+from swe17_jax.engine.native.passes import Pass, Result, Sizes
 from swe17_jax.engine.native.weights import DeviceWeights
+from swe17_jax.kernels.paged_attention import Runs
 from swe17_jax.model.config import ModelConfig
-from swe17_jax.model.kv_cache import Cache
+from swe17_jax.model.kv_cache import BY_SHARD, Cache
 from swe17_jax.model.transformer import Params, Transformer, to_logits
 from swe17_jax.recipe.sampling import Draw, SamplingConfig, draw
 
-T = TypeVar("T")
-
-_PREFILL_ROWS = (16, 4, 1)  # in one pass: a program each
+_COPIES = 8  # pages that one call copies in each shard
 
 
-class Run(NamedTuple):
-    """Tokens to put in a slot."""
+class _Batch(NamedTuple):
+    """A pass as arrays."""
 
-    slot: int
-    start: int
-    tokens: Sequence[int]
-
-
-def _prefill_width(length: int) -> int:
-    """Narrow rows need less padding, and wide ones read a long cache less often."""
-    return 128 if length > 4096 else 16
+    tokens_B: Any
+    runs: Runs
+    room_R: Any
+    drawn_D: Any  # the token after which each draw is made, by its index in its shard
+    seeds_D2: Any
 
 
-def _lay(rows: Sequence[Run], count: int, length: int) -> tuple[np.ndarray, np.ndarray, np.ndarray]:
-    """Tokens, positions and slots. Padding is put past the cache's end."""
-    shape = count, _prefill_width(length)
-    tokens, positions, slots = (
-        np.zeros(shape, np.int32),
-        np.full(shape, length, np.int32),
-        np.zeros(count, np.int32),
-    )
-    for number, (slot, start, own) in enumerate(rows):
-        tokens[number, : len(own)], positions[number, : len(own)] = own, start + np.arange(len(own))
-        slots[number] = slot
-    return tokens, positions, slots
+def _pack(parts: Sequence[Pass], sizes: Sizes, width: int) -> _Batch:
+    """Lays out the shards' runs in arrays for a pass of this width."""
+    runs, draws = (sizes.shards, min(width, sizes.slots)), (sizes.shards, sizes.draws_in(width))
+    tokens, table = np.zeros((sizes.shards, width), np.int32), np.zeros((*runs, sizes.context_pages), np.int32)
+    counts, lengths, room = np.zeros((3, *runs), np.int32)
+    drawn, seeds = np.zeros(draws, np.int32), np.zeros(draws, "<u8")
+    for shard, part in enumerate(parts):
+        end = made = 0
+        for number, run in enumerate(part.runs):
+            size, at = len(run.tokens), (shard, number)
+            tokens[shard, end : end + size] = run.tokens
+            counts[at], lengths[at], room[at] = size, run.start + size, run.room
+            table[at][: len(run.pages)] = run.pages
+            end += size
+            drawn[shard, made : made + run.draws] = range(end - run.draws, end)
+            seeds[shard, made : made + run.draws] = run.seed
+            made += run.draws
+    packed = Runs(counts.ravel(), lengths.ravel(), table.reshape(-1, sizes.context_pages))  # type: ignore[arg-type]
+    return _Batch(tokens.ravel(), packed, room.ravel(), drawn.ravel(), seeds.view("<u4").reshape(-1, 2))
 
 
-def _everywhere(tree: T) -> T:
-    """Replicates each array, so that every process can read it."""
-    return jax.tree.map(lambda x: constrain(x, [None] * x.ndim), tree)
+def _sample(sampling: SamplingConfig, logits_DV: jax.Array, seeds_D2: jax.Array, at_D: jax.Array) -> Draw:
+    """Draws a token from each row, by chance that depends only on its seed and its position."""
 
-
-@functools.partial(jax.jit, static_argnames="model", donate_argnames="cache")
-def _prefill(
-    model: ModelConfig,
-    params: Params,
-    cache: Cache,
-    tokens_BT: jax.Array,
-    positions_BT: jax.Array,
-    slots_B: jax.Array,
-) -> tuple[Cache | None, jax.Array]:
-    output = Transformer(model).run(params, tokens_BT, positions_BT, cache=cache, slots_B=slots_B)
-    return output.cache, _everywhere(output.routing)
-
-
-@functools.partial(jax.jit, static_argnames=("model", "sampling", "steps"), donate_argnames="cache")
-def _decode(
-    model: ModelConfig,
-    sampling: SamplingConfig,
-    steps: int,
-    params: Params,
-    cache: Cache,
-    tokens_B: jax.Array,
-    positions_B: jax.Array,
-    seeds_B2: jax.Array,
-) -> tuple[Cache, tuple[Draw, jax.Array]]:
-    by_slot = spec(("batch",), tokens_B.shape)  # XLA would gather every slot's logits on every device
-
-    def sample(seed: jax.Array, position: jax.Array, logits_V: jax.Array) -> Draw:
+    def one(logits_V: jax.Array, seed: jax.Array, position: jax.Array) -> Draw:
         key = jax.random.wrap_key_data(seed, impl="threefry2x32")
         return draw(jax.random.fold_in(key, position), logits_V, sampling)
 
-    def step(carry: tuple[Any, jax.Array], at_B: jax.Array) -> tuple[tuple[Any, jax.Array], Any]:
-        output = Transformer(model).run(params, carry[1][:, None], at_B[:, None], cache=carry[0])
-        logits_BV = constrain(to_logits(params, output.hidden[:, 0]), ("batch", "vocab"))
-        drawn = on_each_device(jax.vmap(sample), by_slot, by_slot)(seeds_B2, at_B, logits_BV)
-        return (output.cache, drawn.token), (drawn, output.routing[:, 0])
-
-    (cache, _), records = jax.lax.scan(step, (cache, tokens_B), positions_B + jnp.arange(steps)[:, None])
-    return cache, _everywhere(records)
+    # Each device takes whole rows, and its own. XLA would gather every row on every device.
+    by_row = spec(("draws",), at_D.shape)
+    logits_DV = constrain(logits_DV, ("batch", "vocab"))
+    return on_each_device(jax.vmap(one), by_row, by_row)(logits_DV, seeds_D2, at_D)
 
 
-_copy_slot = jax.jit(
-    lambda cache, source, target: cache.fill_slot(target, cache.take_slot(source)), donate_argnums=0
-)
-_take_slot = jax.jit(Cache.take_slot)
-_fill_slot = jax.jit(Cache.fill_slot, donate_argnums=0)
+@functools.partial(jax.jit, static_argnames=("model", "sampling", "width", "steps"), donate_argnames="cache")
+def _step(
+    model: ModelConfig,
+    sampling: SamplingConfig,
+    width: int,
+    steps: int,
+    params: Params,
+    cache: Cache,
+    batch: _Batch,
+) -> tuple[Cache, tuple[Draw, jax.Array, jax.Array]]:
+    """Feeds a pass, and samples. Returns the draws, the routing and whether all was finite, for each step.
+
+    With several steps, every run must be one token. Each step then feeds the tokens that the last one drew.
+    """
+    pick = on_each_device(lambda x, index: x[index], BY_SHARD, BY_SHARD)
+
+    def step(carry: tuple[Cache, jax.Array], number: jax.Array) -> tuple[tuple[Cache, jax.Array], Any]:
+        cache, tokens_B = carry
+        lengths_R = batch.runs.lengths_R
+        if steps > 1:  # a run that is past its end rewrites a position that nothing reads
+            lengths_R = jnp.minimum(lengths_R + number, batch.room_R)
+        cache, positions_B = cache.during(batch.runs._replace(lengths_R=lengths_R), width)
+        output = Transformer(model).run(params, tokens_B[:, None], positions_B[:, None], cache=cache)
+        assert output.cache
+        logits_DV = to_logits(params, pick(output.hidden[:, 0], batch.drawn_D))
+        draws = _sample(sampling, logits_DV, batch.seeds_D2, pick(positions_B, batch.drawn_D))
+        # A NaN logit can rank last and leave the kept-set finite; the entropy sees the whole vocabulary.
+        finite = jnp.isfinite(output.hidden).all() & jnp.isfinite(draws.entropy).all()
+        following_B = draws.token if steps > 1 else tokens_B
+        return (output.cache.after(), following_B), (draws, output.routing[:, 0], finite)
+
+    (cache, _), records = jax.lax.scan(step, (cache, batch.tokens_B), jnp.arange(steps))
+    # Replicated, so that every process can read them.
+    return cache, jax.tree.map(lambda x: constrain(x, [None] * x.ndim), records)
 
 
-def lower(
-    model: ModelConfig, sampling: SamplingConfig, steps: int, params: Params, cache: Cache
-) -> dict[str, jax.stages.Lowered]:
+_copy_pages = jax.jit(Cache.copy, donate_argnums=0)
+
+
+def abstract_cache(
+    model: ModelConfig, sizes: Sizes, dtype: DTypeLike, mesh: Mesh | AbstractMesh, platform: str
+) -> Cache:
+    """The shape, dtype and sharding of the engine's cache."""
+    return Cache.abstract(model, sizes.pages, sizes.page_size, dtype, mesh, platform)
+
+
+def trace(
+    model: ModelConfig, sampling: SamplingConfig, sizes: Sizes, params: Params, cache: Cache
+) -> dict[str, jax.stages.Traced]:
     """The largest programs that a `Decoder` runs, for abstract arrays, under the current mesh."""
-    slots = np.zeros(cache.keys.shape[1], np.int32)
-    seeds = np.zeros((len(slots), 2), np.uint32)
+    shapes = {"decode": (sizes.slots, sizes.steps), "prefill": (sizes.widths[-1], 1)}
     return {
-        "decode": _decode.lower(model, sampling, steps, params, cache, slots, slots, seeds),
-        "prefill": _prefill.lower(model, params, cache, *_lay([], _PREFILL_ROWS[0], cache.length)),
+        name: _step.trace(model, sampling, width, steps, params, cache, _pack([], sizes, width))
+        for name, (width, steps) in shapes.items()
     }
 
 
@@ -120,92 +133,51 @@ class Decoder:
     """
 
     def __init__(
-        self,
-        model: ModelConfig,
-        sampling: SamplingConfig,
-        slots: int,
-        length: int,
-        dtype: DTypeLike,
-        mesh: Mesh,
-        parking: int = 0,
-        steps: int = 1,
+        self, model: ModelConfig, sampling: SamplingConfig, sizes: Sizes, dtype: DTypeLike, mesh: Mesh
     ) -> None:
-        self._model, self._sampling, self._mesh, self._steps = model, sampling, mesh, steps
+        self._model, self._sampling, self._sizes, self._mesh = model, sampling, sizes, mesh
         self.weights = DeviceWeights(model, dtype, mesh)
-        self._empty = lambda: (
-            Cache.abstract(model, rows, length, dtype, mesh).zeros() for rows in (slots, parking)
-        )
-        self._cache, self._parked = self._empty()
+        self._layout = abstract_cache(model, sizes, dtype, mesh, mesh.devices.flat[0].platform)
+        self._cache = self._layout.zeros()
 
     def clear(self) -> None:
         """Empties the cache. A failed step may have consumed it, or left NaNs that no mask hides."""
-        for array in (*self._cache, *self._parked):
+        for array in self._cache.pages:
             array.delete()
-        self._cache, self._parked = self._empty()
+        self._cache = self._layout.zeros()
 
     def warm_up(self) -> None:
-        """Compiles every program, on padding. It changes nothing, if the cache is empty."""
-        slots, length = self._cache.keys.shape[1], self._cache.length
-        for rows in _PREFILL_ROWS:
-            self._feed([], rows)
-        self.copy(0, 0)
-        if self._parked.keys.shape[1]:
-            self.swap(0, 0)
-        self.decode(np.zeros(slots, np.int32), np.full(slots, length, np.int32), np.zeros(slots, np.uint64))
+        """Compiles every program, on padding, which changes nothing."""
+        for width in self._sizes.widths:
+            for steps in {1, self._sizes.steps} if width <= self._sizes.slots else {1}:
+                self._feed([], width, steps)
+        self._copy([])
 
-    def prefill(self, runs: Sequence[Run]) -> list[np.ndarray]:
-        """Feeds each run's tokens to its slot, in rows that share passes. Returns each run's routing."""
-        width = _prefill_width(self._cache.length)
-        rows = [
-            Run(slot, start + at, tokens[at : at + width])
-            for slot, start, tokens in runs
-            for at in range(0, len(tokens), width)
-        ]
-        routing = [np.zeros((0, *self._model.routing_shape), np.int16)]
-        while rows:
-            # A small pass is the less efficient, so a larger one may be up to a third padding.
-            count = next(count for count in _PREFILL_ROWS if 2 * count <= 3 * len(rows))
-            routing += self._feed(rows[:count], count)
-            del rows[:count]
-        return np.split(np.concatenate(routing), np.cumsum([len(run.tokens) for run in runs]))[:-1]
+    def run(self, parts: Sequence[Pass]) -> list[Result] | None:
+        """Takes each shard's part of a pass. Returns their results, or None if anything was not finite."""
+        sizes = self._sizes
+        width = sizes.width_for(max(sum(len(run.tokens) for run in part.runs) for part in parts))
+        copies = max(len(part.copies) for part in parts)
+        only_decodes = all(len(run.tokens) == run.draws == 1 for part in parts for run in part.runs)
+        draws, routing, finite = self._feed(parts, width, sizes.steps if only_decodes and not copies else 1)
+        for first in range(0, copies, _COPIES):
+            self._copy([part.copies[first : first + _COPIES] for part in parts])
+        if not finite.all():
+            return None
+        by_shard = zip(*(np.split(x, sizes.shards, 1) for x in (routing, *draws)), strict=True)
+        return [Result(Draw(*own), experts) for experts, *own in by_shard]
 
-    def _feed(self, rows: Sequence[Run], count: int) -> list[np.ndarray]:
-        arrays = _lay(rows, count, self._cache.length)
+    def _feed(self, parts: Sequence[Pass], width: int, steps: int) -> tuple[Draw, np.ndarray, np.ndarray]:
+        batch = _pack(parts, self._sizes, width)
         with jax.set_mesh(self._mesh):
-            self._cache, chosen = _prefill(self._model, self.weights.params, self._cache, *arrays)
-        jax.block_until_ready(self._cache)
-        return [own[: len(row.tokens)] for own, row in zip(np.asarray(chosen), rows, strict=False)]
-
-    def copy(self, source: int, target: int) -> None:
-        """Copies one slot's keys and values to another."""
-        with jax.set_mesh(self._mesh):
-            self._cache = jax.block_until_ready(_copy_slot(self._cache, source, target))
-
-    def swap(self, slot: int, row: int) -> None:
-        """Exchanges a slot's keys and values with those of a parking row."""
-        # As one program, XLA copies both caches whole.
-        with jax.set_mesh(self._mesh):
-            leaving = jax.block_until_ready(_take_slot(self._cache, slot))
-            self._cache = _fill_slot(self._cache, slot, _take_slot(self._parked, row))
-            self._parked = jax.block_until_ready(_fill_slot(self._parked, row, leaving))
-
-    def decode(
-        self, tokens_B: np.ndarray, positions_B: np.ndarray, seeds_B: np.ndarray
-    ) -> tuple[Draw, np.ndarray]:
-        """Feeds each slot its token and samples `steps` more.
-
-        Returns the draws and the routing of the tokens fed, as NumPy arrays [steps, slots, ...].
-        """
-        seeds_B2 = seeds_B.astype("<u8").view("<u4").reshape(-1, 2)
-        with jax.set_mesh(self._mesh):
-            self._cache, records = _decode(
-                self._model,
-                self._sampling,
-                self._steps,
-                self.weights.params,
-                self._cache,
-                tokens_B,
-                positions_B,
-                seeds_B2,
+            self._cache, records = _step(
+                self._model, self._sampling, width, steps, self.weights.params, self._cache, batch
             )
         return jax.device_get(records)
+
+    def _copy(self, copies: Sequence[Sequence[tuple[int, int]]]) -> None:
+        pairs = np.full((self._sizes.shards, _COPIES, 2), (0, self._sizes.pages), np.int32)
+        for shard, own in enumerate(copies):
+            pairs[shard, : len(own)] = np.reshape(own, (-1, 2))
+        with jax.set_mesh(self._mesh):
+            self._cache = jax.block_until_ready(_copy_pages(self._cache, *pairs.reshape(-1, 2).T))
