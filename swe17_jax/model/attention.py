@@ -92,6 +92,7 @@ def _within_row(
 ) -> Attended:
     """Attention without a cache: each token sees its ancestors in its own packed row."""
     assert context.ends_BS is not None
-    k_BHSC, v_BHSC = k_BTHC.swapaxes(1, 2), v_BTHC.swapaxes(1, 2)
-    peaks = attention.peaks(q_BTHGC, k_BHSC, context.ends_BS, context.real_BT) if layer.peaks else None
-    return attention.attend(q_BTHGC, k_BHSC, v_BHSC, context.ends_BS, layer.kernel), None, peaks
+    q_BTNC = q_BTHGC.reshape(*q_BTHGC.shape[:2], layer.config.heads, -1)
+    mixed_BTNC, peaks_BTN = attention.attend(q_BTNC, k_BTHC, v_BTHC, context.ends_BS, layer.kernel)
+    peaks_N = jnp.where(context.real_BT[..., None], peaks_BTN, 0).max((0, 1), initial=0)
+    return mixed_BTNC, None, peaks_N if layer.peaks else None

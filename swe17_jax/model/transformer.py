@@ -12,6 +12,7 @@ from jax.typing import DTypeLike
 
 from swe17_jax.distributed.sharding import constrain, sharding
 from swe17_jax.kernels.attention import PLAIN
+from swe17_jax.kernels.flash_attention import RESIDUALS
 from swe17_jax.model.block import Block
 from swe17_jax.model.config import ModelConfig
 from swe17_jax.model.kv_cache import Cache
@@ -23,6 +24,12 @@ Params = dict[str, Any]  # nested; the paths are the wire format
 
 # Muon updates the parameters whose last two axes have such names, and AdamW all others.
 _CHANNELS = {"embed", "heads", "kv_heads", "mlp", "rank", "latent"}
+
+# What the backward pass keeps without `remat`.
+_PRODUCTS = jax.checkpoint_policies.save_from_both_policies(
+    jax.checkpoint_policies.dots_with_no_batch_dims_saveable,
+    jax.checkpoint_policies.save_only_these_names(RESIDUALS),
+)
 
 
 class Output(NamedTuple):
@@ -44,7 +51,7 @@ class Transformer(nn.Module):
 
     config: ModelConfig
     remat: bool = False  # the backward pass recomputes a layer's matrix products too, not only the rest
-    kernel: str = PLAIN  # for attention without a cache
+    kernel: str = PLAIN  # for attention without a cache: a name in `kernels.attention.KERNELS`
     peaks: bool = False
     dtype: DTypeLike | None = None
 
@@ -89,7 +96,7 @@ class Transformer(nn.Module):
             declare(self, "head", init, vocab=c.vocab_size, embed=c.hidden_size)
         if cache is None:  # gather the table's channels; decoding looks up too few tokens for that to pay
             table_VD = constrain(table_VD, ("vocab", None))
-        saved = None if self.remat else jax.checkpoint_policies.dots_with_no_batch_dims_saveable
+        saved = None if self.remat else _PRODUCTS
         scanned = nn.scan(
             nn.remat(Block, prevent_cse=False, policy=saved) if cache is None else Block,
             variable_axes={"params": 0},
@@ -113,7 +120,8 @@ class Transformer(nn.Module):
             if self.peaks:
                 peaks[stack.name] = peak
         scale_D = declare(self, "final_norm", nn.initializers.ones, embed=c.hidden_size)
-        hidden_BTD = constrain(rms_norm(carry[0], scale_D, c.norm_eps), ("batch", None, None))
+        layout = RESIDUAL if cache is None else ("batch", None, None)
+        hidden_BTD = constrain(rms_norm(carry[0], scale_D, c.norm_eps), layout)
         return Output(hidden_BTD, carry[1], jnp.moveaxis(chosen_LBTK, 0, 2), peaks)
 
 

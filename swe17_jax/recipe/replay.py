@@ -129,13 +129,16 @@ def kept_logprobs(
     ids_E: jax.Array,
     owner_E: jax.Array,
     temperature: float,
+    source_E: jax.Array | None = None,
 ) -> jax.Array:
     """`replay_logprobs` from hidden states and ragged sets, reading only the kept rows of the output head.
 
-    Sets so large that a dense product is cheaper get one, a chunk at a time.
+    Sets so large that a dense product is cheaper get one, a chunk at a time. `source_E` says which hidden
+    state predicts each entry, if that is not the one in its owner's place.
     """
-    sparse = len(ids_E) * _GATHER_COST <= len(hidden_ND) * len(head_VD)
-    logits_E = (_gathered_logits if sparse else _dense_logits)(hidden_ND, head_VD, ids_E, owner_E)
+    sparse = len(ids_E) * _GATHER_COST <= len(tokens_N) * len(head_VD)
+    source_E = owner_E if source_E is None else source_E
+    logits_E = (_gathered_logits if sparse else _dense_logits)(hidden_ND, head_VD, ids_E, source_E)
     return _ragged_log_softmax(logits_E / temperature, ids_E, owner_E, tokens_N)
 
 

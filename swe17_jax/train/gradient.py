@@ -14,6 +14,7 @@ from jax.typing import ArrayLike
 
 from swe17_jax.distributed.sharding import mesh_axes, on_each_device, spec
 from swe17_jax.model.config import ModelConfig
+from swe17_jax.model.layer import RESIDUAL
 from swe17_jax.model.transformer import Params, Transformer
 from swe17_jax.recipe.objective import LossConfig, Objective, policy_loss
 from swe17_jax.recipe.replay import full_logprobs, kept_logprobs
@@ -22,8 +23,9 @@ from swe17_jax.train.packing import Batch, Rows
 from swe17_jax.train.qk_clip import clip_logits
 
 Metrics = dict[str, jax.Array]
-# Hidden states [R, N, D] at the targets' sources, the head and the rows, to a summed loss and per-token
-# diagnostics. The step averages those, or takes their largest if the name ends in "_max".
+# Hidden states [R, T, D], the head and the rows, to a summed loss and per-token diagnostics. The step
+# averages those, or takes their largest if the name ends in "_max". It runs on each device. One that shares
+# a row gets only its own part of the hidden states; `_kept` and `_full` give it the whole row's log π.
 Loss = Callable[[jax.Array, jax.Array, Rows], tuple[jax.Array, Metrics]]
 
 
@@ -43,40 +45,64 @@ def replays(sampling: SamplingConfig, config: LossConfig) -> bool:
     return config.replay and sampling.top_p < 1
 
 
-def _full(hidden_RND: jax.Array, head_VD: jax.Array, rows: Rows, temperature: float) -> jax.Array:
-    """log π of the targets over the whole vocabulary. The devices that share a row each score a part."""
+def _sharers(rows: Rows) -> tuple[str, ...]:
+    """Returns the mesh axes along which a row's hidden states are split."""
+    return mesh_axes(spec(("sequence",), rows.tokens.shape[1:])[0])
+
+
+def _kept(hidden_RTD: jax.Array, head_VD: jax.Array, rows: Any, temperature: float) -> jax.Array:
+    """log π of the targets over their kept-sets. Each is scored on the device that holds its source."""
+    (count, length, size), sharers = hidden_RTD.shape, _sharers(rows)
+    first = jax.lax.axis_index(sharers) * length if sharers else 0
+    sources_RE = jnp.take_along_axis(rows.sources, rows.kept_owners, 1) - first
+    own_RE = (sources_RE >= 0) & (sources_RE < length)
+    # As one row: under vmap, each would have a gradient of the whole head.
+    row_R1 = jnp.arange(count)[:, None]
+    log_pi = kept_logprobs(
+        hidden_RTD.reshape(-1, size),
+        head_VD,
+        rows.targets.ravel(),
+        jnp.where(own_RE, rows.kept_ids, -1).ravel(),
+        (rows.kept_owners + row_R1 * rows.targets.shape[1]).ravel(),
+        temperature,
+        source_E=(jnp.where(own_RE, sources_RE, 0) + row_R1 * length).ravel(),
+    ).reshape(rows.targets.shape)
+    return jax.lax.psum(log_pi, sharers) if sharers else log_pi  # an empty set gives 0
+
+
+def _full(hidden_RTD: jax.Array, head_VD: jax.Array, rows: Rows, temperature: float) -> jax.Array:
+    """log π of the targets over the whole vocabulary.
+
+    Here every target costs a product with the whole head. So the devices that share a row pool its hidden
+    states, and each scores an equal number of the targets.
+    """
+    sharers, sources_RN, targets_RN = _sharers(rows), jnp.maximum(rows.sources, 0), jnp.asarray(rows.targets)
+    if sharers:
+        size = targets_RN.shape[1] // jax.lax.axis_size(sharers)
+        first = jax.lax.axis_index(sharers) * size
+        hidden_RTD = jax.lax.all_gather(hidden_RTD, sharers, axis=1, tiled=True)
+        sources_RN, targets_RN = (
+            jax.lax.dynamic_slice_in_dim(x, first, size, 1) for x in (sources_RN, targets_RN)
+        )
     score = jax.vmap(lambda hidden_ND, targets_N: full_logprobs(hidden_ND, head_VD, targets_N, temperature))
-    length = hidden_RND.shape[1]
-    sharers = mesh_axes(spec(("sequence",), (length,))[0])
-    if not sharers:
-        return score(hidden_RND, rows.targets)
-    size = length // jax.lax.axis_size(sharers)
-    first = jax.lax.axis_index(sharers) * size
-    own = (jax.lax.dynamic_slice_in_dim(x, first, size, 1) for x in (hidden_RND, rows.targets))
-    return jax.lax.all_gather(score(*own), sharers, axis=1, tiled=True)
+    log_pi_RN = score(jnp.take_along_axis(hidden_RTD, sources_RN[..., None], 1), targets_RN)
+    return jax.lax.all_gather(log_pi_RN, sharers, axis=1, tiled=True) if sharers else log_pi_RN
 
 
 def rl_loss(sampling: SamplingConfig, objective: Objective) -> Loss:
     """The RL loss: log π over each token's kept-set, put through the objective."""
+    score = _kept if replays(sampling, objective.config) else _full
 
-    def loss(hidden_RND: jax.Array, head_VD: jax.Array, rows: Any) -> tuple[jax.Array, Metrics]:
-        if replays(sampling, objective.config):
-            # As one row: under vmap, each would have a gradient of the whole head.
-            count, length, size = hidden_RND.shape
-            owners_RE = rows.kept_owners + length * jnp.arange(count)[:, None]
-            flat = (x.ravel() for x in (rows.targets, rows.kept_ids, owners_RE))
-            log_pi = kept_logprobs(hidden_RND.reshape(-1, size), head_VD, *flat, sampling.temperature)  # type: ignore[call-arg]
-            log_pi_RN = log_pi.reshape(count, length)
-        else:
-            log_pi_RN = _full(hidden_RND, head_VD, rows, sampling.temperature)
+    def loss(hidden_RTD: jax.Array, head_VD: jax.Array, rows: Any) -> tuple[jax.Array, Metrics]:
+        log_pi_RN = score(hidden_RTD, head_VD, rows, sampling.temperature)
         return policy_loss(log_pi_RN, rows.logprobs, rows.advantages, rows.sources >= 0, objective)
 
     return loss
 
 
-def sft_loss(hidden_RND: jax.Array, head_VD: jax.Array, rows: Rows) -> tuple[jax.Array, Metrics]:
+def sft_loss(hidden_RTD: jax.Array, head_VD: jax.Array, rows: Rows) -> tuple[jax.Array, Metrics]:
     """The negative log-likelihood of the targets, over the whole vocabulary."""
-    return -jnp.sum(jnp.where(rows.sources >= 0, _full(hidden_RND, head_VD, rows, 1.0), 0)), {}
+    return -jnp.sum(jnp.where(rows.sources >= 0, _full(hidden_RTD, head_VD, rows, 1.0), 0)), {}
 
 
 def combine(ours: Metrics, theirs: Metrics, xp: Any = jnp) -> Metrics:
@@ -98,16 +124,15 @@ def accumulate(
     """Adds the gradient of the batch's summed loss to `grads`, in float32, one micro-batch at a time."""
 
     def score(hidden_RTD: jax.Array, head_VD: jax.Array, rows: Any) -> tuple[jax.Array, Metrics]:
-        hidden_RND = jnp.take_along_axis(hidden_RTD, jnp.maximum(rows.sources, 0)[..., None], 1)
-        value, per_token = loss(hidden_RND, head_VD, rows)
+        value, per_token = loss(hidden_RTD, head_VD, rows)
         return value[None], per_token
 
     def summed(params: Params, rows: Any) -> tuple[jax.Array, Metrics]:
         routing = rows.routing if replay_routing else None
         output = model.run(params, rows.tokens, rows.positions, ends_BT=rows.ends, routing=routing)
-        by_row = spec(("batch",), rows.tokens.shape[:1])
+        by_row, by_token = spec(("batch",), rows.tokens.shape[:1]), spec(RESIDUAL, output.hidden.shape)
         # Left to XLA, the head's gradient would be summed across devices once for each chunk of tokens.
-        values, per_token = on_each_device(score, (by_row, PartitionSpec(), by_row), by_row)(
+        values, per_token = on_each_device(score, (by_token, PartitionSpec(), by_row), by_row)(
             output.hidden, model.output_head(params), rows
         )
         metrics = {name: x.max() if name.endswith("_max") else x.sum() for name, x in per_token.items()}

@@ -15,7 +15,7 @@ from jax.typing import DTypeLike
 
 from swe17_jax.config import OptimizerConfig
 from swe17_jax.distributed.sharding import local_spans, sharding, ways
-from swe17_jax.kernels.attention import PLAIN, SPLASH
+from swe17_jax.kernels.attention import kernel_for
 from swe17_jax.model.config import ModelConfig
 from swe17_jax.model.hf.checkpoint import put
 from swe17_jax.model.transformer import (
@@ -146,7 +146,7 @@ class Learner:
         )
         self._by_row = sharding(mesh, (None, "batch"), (1, self._rows))
         remat = config.remat == "on" or (config.remat == "auto" and platform != "cpu")
-        kernel = kernel or (SPLASH if platform == "tpu" else PLAIN)
+        kernel = kernel or kernel_for(mesh.devices.flat[0])
         transformer = Transformer(model, remat, kernel, bool(config.qk_clip), dtype)
         grads = self._places.params
         self._zeros = jax.jit(lambda: optax.tree.zeros_like(shapes), out_shardings=grads)
