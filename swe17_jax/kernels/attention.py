@@ -95,7 +95,8 @@ def plain_attention(
     if length <= _QUERIES:  # few enough parts for each to have its own shape, and skip the keys after it
         cuts = itertools.pairwise([*range(0, length, max(_SHORT_PART, length // 4)), length])
         parts = [
-            _plain_part(q[:, a:b], jnp.arange(a, b), k[:, :, :b], v[:, :, :b], ends_BS[:, :b]) for a, b in cuts
+            _plain_part(q[:, a:b], jnp.arange(a, b), k[:, :, :b], v[:, :, :b], ends_BS[:, :b])
+            for a, b in cuts
         ]
         mixed, peaks = (jnp.concatenate(results, 1) for results in zip(*parts, strict=True))
     else:

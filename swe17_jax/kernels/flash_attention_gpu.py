@@ -246,7 +246,9 @@ class GpuKernels:
 
         own_ends = pl.BlockSpec((None, tile.own), lambda j, h, b: (b, j))
         specs = [*map(listed, visits), whole(q), own(k), own(v), own_ends, *map(whole, extra)]
-        call = self._call(_keys_kernel, tile, (length // tile.own, heads, rows), specs, (k, v), [own(k), own(v)])
+        call = self._call(
+            _keys_kernel, tile, (length // tile.own, heads, rows), specs, (k, v), [own(k), own(v)]
+        )
         return call(*visits, *inputs, *extra)
 
     def _call(

@@ -228,7 +228,9 @@ class TpuKernels:
                 out_specs=[spec for _, spec in outputs],
                 scratch_shapes=[pltpu.VMEM((grid.block, width), jnp.float32) for width in sums],
             ),
-            compiler_params=pltpu.CompilerParams(dimension_semantics=("parallel", *["arbitrary"] * len(heads))),
+            compiler_params=pltpu.CompilerParams(
+                dimension_semantics=("parallel", *["arbitrary"] * len(heads))
+            ),
             interpret=self.interpret,
             name=f"flash_attention{kernel.__name__}",
         )(visits, *(x for x, _ in inputs))

@@ -102,7 +102,8 @@ def _usual_sizes(model: ModelConfig, config: DeviceConfig, count: int, slices: i
     given = _given(config)
     sizes = {axis: size or 1 for axis, size in given.items()} | {"data": given["data"] or slices}
     layer = count_parameters(model) / model.layers
-    for axis, most in (("expert", _EXPERT_WAYS), ("tensor", count)):
+    # Beyond the key-value heads, a tensor axis would have to copy them.
+    for axis, most in (("expert", _EXPERT_WAYS), ("tensor", math.gcd(model.kv_heads, count))):
         while (
             not given[axis]
             and sizes[axis] < most
@@ -139,7 +140,7 @@ def _alternatives(model: ModelConfig, config: DeviceConfig, usual: Sizes, count:
 
 def _split_by(model: ModelConfig) -> dict[str, dict[str, int]]:
     """Returns what each axis must divide, by the names that an error gives them."""
-    tensor = {"attention heads": model.heads, "key-value heads": model.kv_heads}
+    tensor = {"attention heads": model.heads}
     if not all(stack.sparse for stack in model.stacks):
         tensor["MLP channels"] = model.mlp_size
     if model.experts:

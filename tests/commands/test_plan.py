@@ -9,38 +9,16 @@ import jax
 import pytest
 
 from swe17_jax.commands.plan import describe
-from swe17_jax.config import OptimizerConfig
-from swe17_jax.distributed.sharding import make_mesh
 from swe17_jax.distributed.topology import read_topology
 from swe17_jax.errors import Error, InputError
-from swe17_jax.kernels.attention import SPLASH
-from swe17_jax.model.config import read_config
 from swe17_jax.options import override
 from swe17_jax.planning import compiled
 from swe17_jax.planning import plan as planning
 from swe17_jax.planning.config import PlanConfig
-from swe17_jax.recipe.objective import Objective
-from swe17_jax.recipe.sampling import SamplingConfig
-from swe17_jax.train.gradient import rl_loss
-from swe17_jax.train.learner import Learner
 from tests.support.bucket import NoNamespace, loopback_only
-from tests.support.checkpoints import KIMI, settings
+from tests.support.checkpoints import SMALL_KIMI, settings
 from tests.support.commands import call, json_lines, start
 from tests.support.published_shapes import QWEN3_8B
-
-# Kimi's head sizes, which decide whether the kernel takes it.
-SMALL_KIMI = settings(**KIMI) | {"qk_nope_head_dim": 128, "qk_rope_head_dim": 64, "v_head_dim": 128}
-SMALL_KIMI |= {"hidden_size": 256, "moe_intermediate_size": 256, "vocab_size": 1024}
-
-
-def test_the_step_with_its_kernels_lowers_for_a_tpu():
-    """This needs no TPU compiler, and stops short of what one would check."""
-    mesh, loss = make_mesh(expert=2, tensor=2), rl_loss(SamplingConfig(), Objective())
-    model, optimizer = read_config(SMALL_KIMI), OptimizerConfig(remat="on")
-    learner = Learner(optimizer, model, loss, 4096, "bfloat16", mesh, kernel=SPLASH)
-    with jax.set_mesh(mesh):
-        text = "".join(each.lower(lowering_platforms=("tpu",)).as_text() for each in learner.trace().values())
-    assert all(f"splash_mha_{name}" in text for name in ("fwd", "dq", "dkv"))
 
 
 def test_a_plan_counts_what_each_chip_holds(tmp_path):

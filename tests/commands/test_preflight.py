@@ -50,8 +50,8 @@ def test_a_failure_does_not_hide_the_next(capsys, tmp_path, model):
 
 
 def test_a_mesh_that_does_not_divide_the_model_fails(capsys, tmp_path, model):
-    status, out, _ = call(capsys, "preflight", f"--run_dir={tmp_path}", model, "--devices.tensor_parallel=4")
-    assert (status, verdicts(out)["model"]) == (1, "FAILED") and "2 key-value heads" in out
+    status, out, _ = call(capsys, "preflight", f"--run_dir={tmp_path}", model, "--devices.tensor_parallel=8")
+    assert (status, verdicts(out)["model"]) == (1, "FAILED") and "4 attention heads" in out
 
 
 def test_a_wrong_sum_fails(capsys, tmp_path, monkeypatch):

@@ -35,8 +35,8 @@ def needed(model, context, mesh):
     [
         (
             {},
-            {"tensor_parallel": 4},
-            "tensor_parallel is 4, which does not divide the model's 2 key-value heads",
+            {"tensor_parallel": 8},
+            "tensor_parallel is 8, which does not divide the model's 4 attention heads",
         ),
         (KIMI, {"tensor_parallel": 8}, "4 attention heads"),
         (KIMI | {"moe_intermediate_size": 15}, {"tensor_parallel": 2}, "15 channels of an expert"),

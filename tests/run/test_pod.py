@@ -26,9 +26,9 @@ def test_a_signal_to_any_process_stops_them_all(tmp_path):
 
 def test_a_refusal_in_one_process_ends_both_with_its_cause(tmp_path):
     with Cluster(FolderStore(tmp_path / "run"), tmp_path / "logs") as cluster:
-        pair = start_pair(cluster, "trainer", "train", "--preset=tiny", "--devices.tensor_parallel=4")
+        pair = start_pair(cluster, "trainer", "train", "--preset=tiny", "--devices.expert_parallel=4")
         cluster.roles.clear()
         for status, log in map(cluster.wait_for_exit, pair):
             assert status == 1 and "Traceback" not in log
-            assert log.splitlines()[-1].endswith("does not divide the model's 2 key-value heads")
+            assert log.splitlines()[-1].endswith("but the model has no experts")
     assert not (tmp_path / "run").exists()

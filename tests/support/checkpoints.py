@@ -79,6 +79,11 @@ def settings(**changes):
     return {"model_type": "llama", **SIZES, **changes}
 
 
+# Kimi's head sizes, which decide whether a kernel takes it.
+SMALL_KIMI = settings(**KIMI) | {"qk_nope_head_dim": 128, "qk_rope_head_dim": 64, "v_head_dim": 128}
+SMALL_KIMI |= {"hidden_size": 256, "moe_intermediate_size": 256, "vocab_size": 1024}
+
+
 def large_weights(rng, name, shape):
     """At the usual initialisation attention is flat, norms are 1 and biases 0, and mistakes in them hide."""
     noise = rng.standard_normal(shape, np.float32)

@@ -13,15 +13,15 @@ from jax.extend.core import jaxprs_in_params
 from swe17_jax.config import OptimizerConfig
 from swe17_jax.distributed.sharding import make_mesh
 from swe17_jax.errors import InputError
-from swe17_jax.model.transformer import Transformer
+from swe17_jax.model.transformer import Transformer, param_shardings
 from swe17_jax.recipe.objective import Objective
 from swe17_jax.recipe.sampling import SamplingConfig
-from swe17_jax.store import ledger
 from swe17_jax.store.groups import decode_group, encode_group
 from swe17_jax.train.gradient import rl_loss, sft_loss
 from swe17_jax.train.learner import Learner, compiler_options
-from swe17_jax.train.packing import pack
+from swe17_jax.train.packing import Example, pack
 from swe17_jax.train.qk_clip import clip_logits
+from swe17_jax.train.step import make_examples
 from tests.support.checkpoints import KIMI, QWEN3_MOE, tiny_model
 from tests.support.groups import one_device, sampled_groups
 from tests.train.test_step import assert_close, gradient
@@ -38,7 +38,7 @@ OPTIMIZER = OptimizerConfig(learning_rate=1e-3, microbatch_tokens=1, weight_deca
 def examples():
     """Enough to give eight devices a row each."""
     groups = [decode_group(encode_group(g), "it") for g in sampled_groups(MODEL, ROUNDED, SAMPLING, 5, 4)]
-    found, count = ledger.examples(groups, [group.scores for group in groups], Objective(), True)
+    found, count = make_examples(groups, [group.scores for group in groups], Objective(), True)
     return [
         dataclasses.replace(e, advantage=e.advantage + 0.1 * i) for i in range(8) for e in found
     ], 8 * count
@@ -82,6 +82,30 @@ def test_gradients_and_updates_agree_across_meshes(name):
     assert_close(moved, alone()[2], 5e-3)
     held = learner.state.params["layers"]["expert_up"]
     assert held.size // held.addressable_shards[0].data.size == (1 if name == "data" else len(held.devices()))
+
+
+def test_devices_that_share_a_row_give_one_devices_gradient_with_few_key_value_heads():
+    """Eight devices share one row and two key-value heads. The loss scores its targets in both ways."""
+    sizes = {"num_hidden_layers": 1, "num_attention_heads": 8, "num_key_value_heads": 2, "head_dim": 8}
+    model, rng = tiny_model(model_type="qwen3", **sizes), np.random.default_rng(0)
+    prompt, made = rng.integers(90, size=9), []
+    for length in (20, 7, 30):
+        tokens = np.append(prompt, rng.integers(90, size=length))
+        kept = (tokens[9:, None] + np.arange(3)).ravel()
+        made.append(
+            Example(tokens, 9 + np.arange(length), 1.0, np.full(length, -1), np.full(length, 3), kept)
+        )
+
+    def loss(*arguments):
+        value, metrics = LOSS(*arguments)
+        return value + 0.1 * sft_loss(*arguments)[0], metrics
+
+    run = jax.jit(functools.partial(gradient, model=Transformer(model.config, peaks=True), loss=loss))
+    expected = run(model.params, batch := pack(made, 57, 64, 1))
+    with jax.set_mesh(mesh := make_mesh(context=2, tensor=4)):
+        grads, metrics = run(jax.device_put(model.params, param_shardings(model.config, mesh)), batch)
+    assert_close(grads, expected[0], 1e-5)
+    jax.tree.map(functools.partial(np.testing.assert_allclose, rtol=1e-5), metrics, expected[1])
 
 
 def test_twenty_steps_twice_give_the_same_bits():
@@ -171,6 +195,6 @@ def test_the_scatters_that_a_gpu_could_reorder_are_those_that_the_docs_list():
         if equation.primitive.name == "scatter-add" and not equation.params["unique_indices"]
     }
     # The gradients of the embedding, the head and the hidden states, and the sums over kept-sets.
-    assert unordered == {(VOCABULARY, 32), (1, 2048, 32), (2048, 32), (2048,)}
+    assert unordered == {(VOCABULARY, 32), (2048, 32), (2048,)}
     # XLA refuses an option that it does not know, on any back end.
     assert jax.jit(lambda x: x + 1, compiler_options=compiler_options("gpu"))(1) == 2

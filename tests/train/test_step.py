@@ -15,10 +15,10 @@ from swe17_jax.model.transformer import Transformer, muon_matrices
 from swe17_jax.recipe import muon
 from swe17_jax.recipe.objective import LossConfig, Objective
 from swe17_jax.recipe.sampling import SamplingConfig
-from swe17_jax.store import ledger
 from swe17_jax.train.gradient import accumulate, average, replays, rl_loss, sft_loss
 from swe17_jax.train.learner import Learner
 from swe17_jax.train.packing import from_demonstration, pack
+from swe17_jax.train.step import make_examples
 from tests.support.checkpoints import tiny_model
 from tests.support.compiling import compilations
 from tests.support.groups import one_device, sampled_groups
@@ -38,7 +38,7 @@ def groups_under(sampling):
 def examples_under(sampling, replay=True):
     groups = groups_under(sampling)
     rewards = [[e.score for e in group.episodes] for group in groups]
-    return ledger.examples(groups, rewards, Objective(), replays(sampling, LossConfig(replay=replay)))
+    return make_examples(groups, rewards, Objective(), replays(sampling, LossConfig(replay=replay)))
 
 
 def plain_loss(params, sampling, replay):

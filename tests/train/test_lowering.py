@@ -1,0 +1,33 @@
+"""The gradient step, lowered for each accelerator. No compiler of theirs is needed, and none is run."""
+
+import re
+
+import jax
+import pytest
+
+from swe17_jax.config import OptimizerConfig
+from swe17_jax.distributed.sharding import make_mesh
+from swe17_jax.kernels import attention
+from swe17_jax.model.config import read_config
+from swe17_jax.recipe.objective import Objective
+from swe17_jax.recipe.sampling import SamplingConfig
+from swe17_jax.train.gradient import rl_loss
+from swe17_jax.train.learner import Learner
+from tests.support.checkpoints import SMALL_KIMI
+
+MODEL = read_config(SMALL_KIMI | {"num_hidden_layers": 1, "first_k_dense_replace": 0})
+LENGTH = 4096
+
+
+@pytest.mark.parametrize(("platform", "kernel"), [("tpu", attention.TPU), ("cuda", attention.GPU)])
+def test_the_step_lowers_with_flash_attention_and_no_scores(platform, kernel):
+    mesh, loss = make_mesh(expert=2, context=2, tensor=2), rl_loss(SamplingConfig(), Objective())
+    optimizer = OptimizerConfig(remat="on", qk_clip=100)
+    learner = Learner(optimizer, MODEL, loss, LENGTH, "bfloat16", mesh, kernel=kernel)
+    with jax.set_mesh(mesh):
+        text = "".join(x.lower(lowering_platforms=(platform,)).as_text() for x in learner.trace().values())
+    calls = re.findall(r'name = "flash_attention_(\w+)_kernel"', text)
+    assert sorted(calls) == ["forward", "forward", "keys", "queries"]  # the second forward is remat's
+    shapes = {tuple(map(int, shape.split("x"))) for shape in re.findall(r"tensor<([\dx]+)x[a-z]", text)}
+    assert any(LENGTH in shape for shape in shapes)
+    assert not [shape for shape in shapes if sum(size >= LENGTH // 4 for size in shape) > 1]
