@@ -1,28 +1,23 @@
-"""A mixture of experts: the router, which chooses each token's experts, and their work across devices.
+"""A mixture of experts: the router chooses each token's experts, and `dispatch` applies them.
 
-In shapes, E is the experts, K those of one token, F an expert's channels, and N tokens.
+In shapes, E is the experts and K those of one token.
 """
 
 import functools
-import math
-from typing import Any
 
 import flax.linen as nn
 import jax
 import jax.numpy as jnp
 
-from swe17_jax.distributed.sharding import constrain, mesh_axes, on_each_device, spec
-from swe17_jax.kernels.grouped_matmul import Matrices, grouped_mlp, tile_rows
+from swe17_jax.distributed.sharding import constrain, on_each_device, spec
 from swe17_jax.model.config import Experts
+from swe17_jax.model.dispatch import AXES, dispatch
 from swe17_jax.model.layer import RESIDUAL, Layer, declare
 from swe17_jax.model.mlp import mlp
 
-AXES = (("experts", "mlp", "embed"), ("experts", "mlp", "embed"), ("experts", "embed", "mlp"))
 # The router's bias is float32, and rounding it would change the choice of experts. It is held as this many
 # bfloat16 numbers that sum to it exactly, so it travels as any other parameter does. It is never trained.
 BIAS_TERMS = 3
-
-_POOLED = 1 << 16  # tokens at once on a device
 
 
 def mixture_of_experts(
@@ -53,7 +48,7 @@ def mixture_of_experts(
         for name, axes in zip(("gate", "up", "down"), AXES, strict=True)
     )
     weights_BTK = weigh(config, scores_BTE, chosen_BTK)
-    y_BTD = apply(h_BTD, jnp.where(real_BT[..., None], chosen_BTK, -1), weights_BTK, (gate, up, down))
+    y_BTD = dispatch(h_BTD, jnp.where(real_BT[..., None], chosen_BTK, -1), weights_BTK, (gate, up, down))
     if config.shared_size:
         y_BTD += mlp(layer, h_BTD, config.shared_size, "shared_")
     return y_BTD, own_BTK.astype(jnp.int16)
@@ -83,47 +78,3 @@ def weigh(config: Experts, scores_BTE: jax.Array, chosen_BTK: jax.Array) -> jax.
     if config.normalised:
         weights_BTK /= weights_BTK.sum(-1, keepdims=True) + 1e-20
     return config.scale * weights_BTK
-
-
-def apply(x_BTD: jax.Array, chosen_BTK: jax.Array, weights_BTK: jax.Array, matrices: Matrices) -> jax.Array:
-    """Sums each token's chosen experts, with their weights. A choice of -1 is skipped.
-
-    The devices that share out a layer's experts, or their channels, pool their tokens and sum their results.
-    """
-    tokens = spec(RESIDUAL, x_BTD.shape)
-    places = tuple(spec(axes, matrix.shape) for axes, matrix in zip(AXES, matrices, strict=True))
-    by_expert, count = mesh_axes(places[0][0]), len(matrices[0])
-    token_axes = {name: axis for axis, entry in enumerate(tokens) for name in mesh_axes(entry)}
-    pooled = [(name, token_axes.get(name)) for name in (*by_expert, *mesh_axes(places[0][1]))]
-
-    def whole(matrix: jax.Array, axes: tuple[str, ...], place: Any) -> jax.Array:
-        names = mesh_axes(place[axis := axes.index("embed")])
-        return jax.lax.all_gather(matrix, names, axis=axis, tiled=True) if names else matrix
-
-    def local(arrays: tuple[jax.Array, ...], matrices: Matrices) -> jax.Array:
-        held: Any = tuple(map(whole, matrices, AXES, places))
-        rows, length, _ = arrays[0].shape
-        total = (
-            rows * length * math.prod(jax.lax.axis_size(name) for name, axis in pooled if axis is not None)
-        )
-        if (turns := math.gcd(length, 1 << ((total - 1) // _POOLED).bit_length())) == 1:
-            return pool(arrays, held)
-        cut = tuple(x.reshape(rows, turns, length // turns, -1).swapaxes(0, 1) for x in arrays)
-        results = jax.lax.map(jax.checkpoint(lambda part: pool(part, held)), cut)
-        return results.swapaxes(0, 1).reshape(arrays[0].shape)
-
-    def pool(arrays: tuple[jax.Array, ...], held: Matrices) -> jax.Array:
-        for name, axis in pooled:
-            arrays = arrays if axis is None else jax.lax.all_gather(arrays, name, axis=axis, tiled=True)
-        x_ND, chosen_NK, weights_NK = (x.reshape(-1, x.shape[-1]) for x in arrays)
-        first = jax.lax.axis_index(by_expert) * len(held[0]) if by_expert else 0
-        y_ND = grouped_mlp(x_ND, chosen_NK - first, weights_NK, held, tile_rows(chosen_NK.size / count))
-        y_BTD = y_ND.reshape(arrays[0].shape)
-        for name, axis in reversed(pooled):
-            if axis is None:
-                y_BTD = jax.lax.psum(y_BTD, name)
-            else:
-                y_BTD = jax.lax.psum_scatter(y_BTD, name, scatter_dimension=axis, tiled=True)
-        return y_BTD
-
-    return on_each_device(local, (tokens, places), tokens)((x_BTD, chosen_BTK, weights_BTK), matrices)
