@@ -1,6 +1,7 @@
 """Muon, as an optax transform (Jordan et al. 2024; scaled as in Liu et al., arXiv 2502.16982)."""
 
 import math
+from collections.abc import Sequence
 from typing import Any, NamedTuple
 
 import jax
@@ -12,6 +13,8 @@ from swe17_jax.distributed.sharding import mesh_axes, on_each_device
 
 _QUINTIC = (3.4445, -4.7750, 2.0315)
 _ELEMENTS_AT_ONCE = 1 << 24  # of the matrices orthogonalised together, which bounds the temporaries
+
+_Cut = tuple[tuple[str, ...], int]  # the mesh axes that split a stack's matrices along its axis 1 or 2
 
 
 class MuonState(NamedTuple):
@@ -35,41 +38,48 @@ def _newton_schulz(x: jax.Array, steps: int) -> jax.Array:
     return jax.lax.fori_loop(0, steps, step, x / (jnp.linalg.norm(x) + 1e-12))
 
 
-def orthogonalise(x: jax.Array, steps: int) -> jax.Array:
-    """Drives the singular values of each matrix in the last two axes towards 1, by Newton-Schulz."""
-    rows, columns = x.shape[-2:]
+def orthogonalise(x: jax.Array, steps: int, cuts: Sequence[_Cut] = ()) -> jax.Array:
+    """Drives the singular values of each matrix in the last two axes towards 1, by Newton-Schulz.
+
+    It overwrites the stack a few matrices at a time, so it needs no second copy of a large model's layers.
+
+    Under `shard_map`, `x` is one device's parts of the matrices, and `cuts` says how they are split. The
+    devices trade parts until each has some matrices whole. That takes two exchanges, where Newton-Schulz on
+    split matrices would take one for each of its products.
+    """
+    sharers = math.prod(jax.lax.axis_size(names) for names, _ in cuts)
+    count, rows, columns = math.prod(x.shape[:-2]), *x.shape[-2:]
+    each = -(-count // sharers)
+    # A number that divides a device's matrices, because a remainder would be compiled apart.
+    most = max(1, _ELEMENTS_AT_ONCE // max(rows * columns * sharers, 1))
+    at_once = max((n for n in range(1, min(most, each) + 1) if each % n == 0), default=1)
+    size = at_once * sharers
 
     def one(x: jax.Array) -> jax.Array:
         # The Gram matrix of the short side is smaller.
-        return _newton_schulz(x.T, steps).T if rows > columns else _newton_schulz(x, steps)
+        return _newton_schulz(x.T, steps).T if x.shape[0] > x.shape[1] else _newton_schulz(x, steps)
 
-    stack = x.astype(jnp.float32).reshape(math.prod(x.shape[:-2]), rows, columns)
-    # A batch size that divides the stack, because a remainder would be compiled and copied apart.
-    most = max(1, _ELEMENTS_AT_ONCE // max(rows * columns, 1))
-    at_once = max((n for n in range(1, min(most, len(stack)) + 1) if len(stack) % n == 0), default=1)
-    return jax.lax.map(one, stack, batch_size=at_once).reshape(x.shape)
+    def overwrite(number: jax.Array, stack: jax.Array) -> jax.Array:
+        piece = jax.lax.dynamic_slice_in_dim(stack, number * size, size)
+        for names, axis in cuts:
+            piece = jax.lax.all_to_all(piece, names, 0, axis, tiled=True)
+        piece = jax.vmap(one)(piece)
+        for names, axis in reversed(cuts):
+            piece = jax.lax.all_to_all(piece, names, axis, 0, tiled=True)
+        return jax.lax.dynamic_update_slice_in_dim(stack, piece, number * size, 0)
+
+    if not x.size:
+        return x.astype(jnp.float32)
+    stack = x.astype(jnp.float32).reshape(count, rows, columns)
+    stack = jnp.pad(stack, [(0, each * sharers - count), (0, 0), (0, 0)])
+    return jax.lax.fori_loop(0, each // at_once, overwrite, stack)[:count].reshape(x.shape)
 
 
 def _spread(x: jax.Array, steps: int, place: PartitionSpec) -> jax.Array:
-    """Orthogonalises a stack of sharded matrices: the devices trade parts until each has some of them whole.
-
-    That takes two exchanges. Newton-Schulz on split matrices would take one for each of its products.
-    """
+    """Orthogonalises a stack of matrices that is laid out on the current mesh as `place` says."""
     entries = (*place, *[None] * x.ndim)[x.ndim - 2 : x.ndim]
     cuts = [(names, axis) for axis, entry in enumerate(entries, 1) if (names := mesh_axes(entry))]
-
-    def local(parts: jax.Array) -> jax.Array:
-        stack = parts.reshape(-1, *parts.shape[-2:])
-        sharers = math.prod(jax.lax.axis_size(names) for names, _ in cuts)
-        traded = jnp.pad(stack, [(0, -len(stack) % sharers), (0, 0), (0, 0)])
-        for names, axis in cuts:
-            traded = jax.lax.all_to_all(traded, names, 0, axis, tiled=True)
-        traded = orthogonalise(traded, steps)
-        for names, axis in reversed(cuts):
-            traded = jax.lax.all_to_all(traded, names, axis, 0, tiled=True)
-        return traded[: len(stack)].reshape(parts.shape)
-
-    return on_each_device(local, place, place)(x)
+    return on_each_device(lambda parts: orthogonalise(parts, steps, cuts), place, place)(x)
 
 
 def _scale_by_muon(beta: float, steps: int, specs: Any) -> optax.GradientTransformation:

@@ -172,12 +172,14 @@ def update(
         metrics["attention/logit_max"] = jnp.concatenate([*peaks.values()]).max()
 
     def moved(state: TrainState) -> TrainState:
-        # The mean and the clipping as one factor, inside the branch: any other way, XLA copies the gradient.
-        scaled = optax.tree.scale(jnp.minimum(1, max_grad_norm / norm) / sampled_tokens, grads)
+        # The mean and the clipping as one factor, tied to the loop: any other way, XLA copies the gradient.
+        factor = jnp.minimum(1, max_grad_norm / norm) / sampled_tokens
+        state, factor = jax.lax.optimization_barrier((state, factor))
+        scaled = optax.tree.scale(factor, grads)
         updates, optimizer_state = optimizer.update(scaled, state.optimizer, state.params)
         params: Any = optax.apply_updates(state.params, updates)
         return TrainState(clip_logits(model, params, peaks, qk_clip) if qk_clip else params, optimizer_state)
 
-    # Choosing afterwards between the two states would hold both.
-    state = jax.lax.cond(finite, moved, lambda state: state, state)
+    # A loop of one trip or none works in place. A `cond`, or choosing afterwards, holds both states.
+    state = jax.lax.fori_loop(0, finite.astype(int), lambda _, state: moved(state), state)
     return state, metrics | {"grad_norm": norm, "skipped": 1.0 - finite}
