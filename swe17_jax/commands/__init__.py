@@ -3,7 +3,6 @@
 import importlib
 import logging
 import os
-import shutil
 import signal
 import sys
 from typing import NoReturn
@@ -11,6 +10,7 @@ from typing import NoReturn
 import absl.logging
 
 from swe17_jax.caches import keep_compiled_programs
+from swe17_jax.distributed import cuda_plugin
 from swe17_jax.errors import Error, require
 
 COMMANDS = {
@@ -62,12 +62,6 @@ def _is_not_orbax_failing(record: logging.LogRecord) -> bool:
     return not (text and "orbax" in record.pathname + text)
 
 
-def _is_not_about_an_absent_gpu(record: logging.LogRecord) -> bool:
-    """The `cuda-plan` extra brings JAX's CUDA plug-in, which logs a traceback on a machine with no GPU."""
-    is_plugin_failing = record.exc_info and "jax_plugins.xla_cuda" in record.getMessage()
-    return not is_plugin_failing or shutil.which("nvidia-smi") is not None
-
-
 def _report_unraisable(failure: "sys.UnraisableHookArgs") -> None:
     """After a failed save, tensorstore's other writes answer to a loop that Orbax has closed."""
     if str(failure.exc_value) != "Event loop is closed":
@@ -80,7 +74,8 @@ def main() -> NoReturn:
     keep_compiled_programs()
     for logger in (absl.logging.get_absl_logger(), logging.getLogger("asyncio")):
         logger.addFilter(_is_not_orbax_failing)
-    logging.getLogger("jax._src.xla_bridge").addFilter(_is_not_about_an_absent_gpu)
+    if sys.argv[1:2] != ["plan"]:
+        cuda_plugin.hide_if_no_gpu()
     for stop in (signal.SIGINT, signal.SIGTERM):
         signal.signal(stop, signal.default_int_handler)
     try:

@@ -6,6 +6,8 @@ Their imports wait for the first call, so that a command that only reads a run d
 from collections.abc import Callable
 from typing import TYPE_CHECKING, Any
 
+from swe17_jax.distributed import cuda_plugin
+
 if TYPE_CHECKING:
     from swe17_jax.config import RunConfig
 
@@ -17,6 +19,7 @@ def preset(name: str = "default", **settings: Any) -> "RunConfig":
 
     For example: `preset("tiny", steps=5, **{"sampling.top_p": 1})`.
     """
+    cuda_plugin.hide_if_no_gpu()
     from swe17_jax.presets import configure
 
     return configure(name, settings)
@@ -30,6 +33,7 @@ def run(
     If the run exists it is resumed. KeyboardInterrupt finishes the step under way and saves a checkpoint.
     `watch` is called with all the rows so far, in this thread, whenever there are new ones.
     """
+    cuda_plugin.hide_if_no_gpu()
     from swe17_jax.presets import PRESETS
     from swe17_jax.run.start import start
 
