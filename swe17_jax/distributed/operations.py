@@ -22,7 +22,10 @@ class Operation(enum.StrEnum):
     """Work that needs every process, because it uses the devices or a process's share of the weights."""
 
     # The trainer's.
-    LEARN = enum.auto()
+    PACK = enum.auto()
+    GRADIENT = enum.auto()
+    UPDATE = enum.auto()
+    COPY_WEIGHTS = enum.auto()
     PUBLISH = enum.auto()
     SNAPSHOT = enum.auto()
     SAVE_CHECKPOINT = enum.auto()

@@ -63,6 +63,16 @@ class Publisher:
         assert self._latest is not None, "nothing is published yet"
         return self._latest
 
+    def stage(self, step: int, params: Mapping[str, Any], due: bool) -> Weights | None:
+        """Copies this process's share of the weights off the devices, unless `publish` has no use for them.
+
+        Given that copy, `publish` touches no device, so the next step can run meanwhile.
+        """
+        latest = self._latest
+        if latest and (latest.step > step or (latest.step < step and self._base and not due)):
+            return None
+        return share_to_host(params, PUBLISHED, self._chunk_elements)
+
     def publish(self, step: int, params: Mapping[str, Any], due: bool = True, pinned: bool = False) -> None:
         """Makes the rounding of the weights after `step` the latest version, unless the store is that far.
 

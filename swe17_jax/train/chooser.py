@@ -66,8 +66,14 @@ class Chooser:
         """A new chooser, for a ledger that another trainer has brought to this length."""
         return type(self)(self._store, self._history, self._config, self._format, steps, self._budgets)
 
-    def choose(self, step: int, wait: Callable[[], bool]) -> Choice | None:
-        """Takes groups until enough have signal. `wait` is called between looks, and may give up."""
+    def choose(self, step: int, wait: Callable[[], bool], published: Callable[[], int]) -> Choice | None:
+        """Takes groups for the update from the weights after `step`, until enough have signal.
+
+        `wait` is called between looks, and may give up. `published` gives the last step that hosts can have.
+        """
+        while published() < self._needs_published(step):
+            if wait():
+                return None
         arrivals: dict[str, list[Arrival]] = {TRAINED: [], STALE: [], NO_SIGNAL: [], INVALID: []}
         fruitless: list[Arrival] = []
         try:
@@ -92,6 +98,10 @@ class Chooser:
             self.missing, self.wave = 0, None
         return Choice(step, arrivals, self._history, self._format.vocab_size)
 
+    def _needs_published(self, step: int) -> int:
+        """The step whose weights must be out before any group is asked for."""
+        return 0
+
     def _request(self, step: int, count: int) -> Callable[[], list[Arrival]]:
         """Returns a function that takes some of the missing groups, if any have come."""
         return lambda: self.intake.take(step, count)
@@ -102,6 +112,10 @@ class LockstepChooser(Chooser):
 
     _next_number: int | None = None  # of the next group to order
 
+    def _needs_published(self, step: int) -> int:
+        every = self._config.sync.publish_every
+        return max(step - self._config.train.lockstep_lag, 0) // every * every
+
     def _request(self, step: int, count: int) -> Callable[[], list[Arrival]]:
         if self._next_number is None:
             taken = read_entry(self._store, step).keys if step else []
@@ -109,8 +123,7 @@ class LockstepChooser(Chooser):
         first = self._next_number
         self._next_number += count
 
-        every = self._config.sync.publish_every
-        played_step = max(step - self._config.train.lockstep_lag, 0) // every * every
+        played_step = self._needs_published(step)
         version = next(m.version for m in reversed(self._history) if m.step <= played_step)
         self.wave = version, first, count
         keys = [layout.group(version, layout.LOCKSTEP_HOST, first + i) for i in range(count)]

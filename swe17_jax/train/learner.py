@@ -2,7 +2,7 @@
 
 import functools
 import math
-from collections.abc import Sequence
+from collections.abc import Mapping, Sequence
 from typing import Any
 
 import jax
@@ -31,7 +31,7 @@ from swe17_jax.recipe.muon import muon
 from swe17_jax.sync.chunks import PUBLISHED, Weights, to_host
 from swe17_jax.train.checkpoints import placed_hash
 from swe17_jax.train.gradient import Loss, Metrics, TrainState, accumulate, combine, update
-from swe17_jax.train.packing import Batch, Example, pack
+from swe17_jax.train.packing import Batch, Example, Layout, arrange, fill, pack
 from swe17_jax.train.qk_clip import check_clippable
 
 # A CPU would update them side by side, and hold all their temporaries at once. Other back ends ignore it.
@@ -175,17 +175,26 @@ class Learner:
 
     def pack(self, examples: Sequence[Example], sampled_tokens: int) -> Batch:
         """Packs examples into a batch, which holds only the rows of this process's devices."""
-        own = sorted(
-            {row for spans in local_spans(self._by_row, (1, self._rows)).values() for row in spans[1]}
+        return self.fill(self.arrange(examples, sampled_tokens), examples)
+
+    def arrange(self, examples: Sequence[Example], sampled_tokens: int) -> Layout:
+        """The first half of `pack`, which needs all the examples: it decides their rows."""
+        return arrange(examples, sampled_tokens, self._row_length)
+
+    def own_examples(self, layout: Layout) -> set[int]:
+        """The numbers of the examples in this process's rows."""
+        return {number for row in layout.own_rows(self._rows, self._own_rows()) for number in row}
+
+    def fill(self, layout: Layout, examples: Sequence[Example] | Mapping[int, Example]) -> Batch:
+        """The second half of `pack`, which needs only `own_examples`."""
+        own = self._own_rows()
+        return fill(
+            layout, examples, self._row_length, self._rows, own, self._routing_shape, self._kept_per_token
         )
-        return pack(
-            examples,
-            sampled_tokens,
-            self._row_length,
-            self._rows,
-            self._routing_shape,
-            own,
-            self._kept_per_token,
+
+    def _own_rows(self) -> list[int]:
+        return sorted(
+            {row for spans in local_spans(self._by_row, (1, self._rows)).values() for row in spans[1]}
         )
 
     def abstract_batch(self) -> Batch:

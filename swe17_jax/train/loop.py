@@ -20,7 +20,7 @@ from swe17_jax.train.checkpoints import Checkpoints, list_checkpoints
 from swe17_jax.train.chooser import Chooser, NoSignal, Solved
 from swe17_jax.train.epoch import Epoch
 from swe17_jax.train.intake import GroupFormat
-from swe17_jax.train.step import Method, Stepper
+from swe17_jax.train.step import WAITING, Method, Stepper
 
 
 class Trainer:
@@ -34,7 +34,7 @@ class Trainer:
         self._epoch = Epoch(store)
         self._publisher = Publisher(store, self._epoch.number, self._config.sync, self._epoch.check)
         self._checkpoints = Checkpoints(store, self._epoch.number, self._config.train.prune)
-        self._steps = Stepper(store, method, self._publisher, self._epoch.number, self._check)
+        self._steps = Stepper(store, method, self._publisher, self._epoch.number, self._check, self._wait)
         self._threads: list[Periodic] = []
         self._save = on_all_processes(Operation.SAVE_CHECKPOINT, self._save_here)
         self._close = on_all_processes(Operation.CLOSE_CHECKPOINTS, self._checkpoints.close)
@@ -66,6 +66,7 @@ class Trainer:
             if changes := ", ".join(ledger.describe_changes(earlier, self._method.settings)):
                 say(f"Results may differ in their last bits from those of the last start: {changes}")
         steps.publish()
+        steps.outbox.flush()
         steps.chooser = self._chooser_type(
             self._store, history, self._config, self._format, steps.recorded, steps.budgets
         )
@@ -93,8 +94,9 @@ class Trainer:
         steps = self._steps
         try:
             while steps.taken < steps.last_step and not self._stop.is_set():
+                self._checkpoints.check()
                 at(steps.taken + 1)
-                if steps.step(self._wait) and steps.taken % self._config.train.checkpoint_every == 0:
+                if steps.step() and steps.taken % self._config.train.checkpoint_every == 0:
                     self._checkpoint()
         except Solved as reason:
             self._end_early(reason)
@@ -105,6 +107,7 @@ class Trainer:
         else:
             self._checkpoint()
         finally:
+            steps.close()
             at(0)
             self._close()
 
@@ -115,12 +118,14 @@ class Trainer:
         self._check()
         self._steps.last_step = step
         self._steps.publish()
+        self._steps.outbox.flush()
         run = read_run(self._store)
         ended = dataclasses.replace(run, config=run.config | {"steps": step})
         self._store.put(layout.RUN, documents.encode(ended))
 
     def _checkpoint(self) -> None:
         store, config = self._store, self._config.train
+        self._steps.outbox.flush()  # a checkpoint must not get ahead of its step's version and metrics
         self._steps.activity = "saving a checkpoint"
         self._epoch.check()
         self._save(self._steps.taken, self._steps.budgets)
@@ -154,8 +159,9 @@ class Trainer:
         return self._stop.wait(self._config.sync.poll_s)
 
     def _check(self) -> None:
+        """Raises if this trainer is deposed, or one of its threads has failed. Any thread may call it."""
         self._epoch.check()
-        self._checkpoints.check()
+        self._steps.outbox.check()
         for thread in self._threads:
             thread.check()
 
@@ -164,10 +170,12 @@ class Trainer:
             self._epoch.check()  # which ends the heartbeat: its key is now the other trainer's
         config, steps, chooser = self._config.train, self._steps, self._steps.chooser
         recorded = steps.recorded  # the next groups are for the step after the one under way
-        enough = recorded >= steps.last_step or chooser.intake.usable(recorded) >= config.groups_per_step
+        enough = recorded >= steps.last_step or steps.has_next_batch
+        enough = enough or (not chooser.missing and chooser.intake.usable(recorded) >= config.groups_per_step)
         # With no slack in the bound, whatever is played during a step would be dropped after it.
         futile = recorded - self._publisher.latest.step > config.max_staleness
-        missing = chooser.missing
-        activity = f"waiting for {missing} more groups" if missing else steps.activity
-        full = (enough or futile) and not missing
+        activity, missing = steps.activity, chooser.missing
+        if activity == WAITING and missing:
+            activity = f"waiting for {missing} more groups"
+        full = enough or futile
         return TrainerStatus(self._epoch.number, steps.taken, activity, full, chooser.wave)

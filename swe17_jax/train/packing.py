@@ -6,7 +6,7 @@ pass a group, not one an episode.
 """
 
 import dataclasses
-from collections.abc import Iterator, Sequence
+from collections.abc import Iterator, Mapping, Sequence
 from typing import NamedTuple
 
 import numpy as np
@@ -28,6 +28,11 @@ class Example:
     kept_sizes: np.ndarray  # [N]; zeros when the whole vocabulary is scored
     kept_ids: np.ndarray
     routing: np.ndarray | None = None  # [T - 1, L, K]
+
+    @property
+    def inputs(self) -> np.ndarray:
+        """The tokens before the last trained one. Nothing later is an input to any target."""
+        return self.tokens[: self.positions[-1]]
 
 
 def from_segment(segment: Segment, advantage: float, replay: bool) -> Example:
@@ -96,7 +101,7 @@ def _window(length: int) -> int:
 
 
 class _Row:
-    def __init__(self, length: int) -> None:
+    def __init__(self, length: int, examples: Sequence[Example]) -> None:
         self._length = length
         self.tokens, self.positions = np.zeros(length, np.int32), np.full(length, -1, np.int32)
         self.ends = np.arange(1, length + 1, dtype=np.int32)
@@ -106,6 +111,9 @@ class _Row:
         self._path = np.zeros(0, np.int32)  # where the last sequence's tokens are
         self._last: Example | None = None  # whose tokens those are
         self._used = self._targets = 0
+        for example in examples:
+            fitted = self.add(example)
+            assert fitted
 
     def _shared(self, example: Example, context: np.ndarray) -> int:
         """Tokens that went to other experts, as under other weights, are not the same."""
@@ -116,8 +124,9 @@ class _Row:
             return shared if ours is theirs else 0
         return _leading((ours[:shared] == theirs[:shared]).all((1, 2)))
 
-    def add(self, example: Example, context: np.ndarray) -> bool:
+    def add(self, example: Example) -> bool:
         """Adds the example if it fits."""
+        context = example.inputs
         shared = self._shared(example, context)
         used, targets = self._used + len(context) - shared, self._targets + len(example.positions)
         if max(used, targets) > self._length:
@@ -139,8 +148,9 @@ def _leading(same: np.ndarray) -> int:
     return int(np.argmin(np.append(same, False)))
 
 
-def _order(example: Example, context: np.ndarray) -> bytes:
+def _order(example: Example) -> bytes:
     """Each token, with a sum that tells most routings apart."""
+    context = example.inputs
     routes = 0 if example.routing is None else example.routing[: len(context)].sum((1, 2))
     return ((context.astype(np.int64) << 32) + routes).astype(">u8").tobytes()
 
@@ -149,42 +159,70 @@ def _bucket(size: int, floor: int) -> int:
     return floor << ((max(size, 1) - 1) // floor).bit_length()
 
 
+@dataclasses.dataclass(frozen=True)
+class Layout:
+    """Which examples go in which row. From it, a process can pack its rows without the others' examples."""
+
+    rows: list[list[int]]  # the examples' numbers, in the order in which they are added
+    most_entries: int  # of kept-sets in one row
+    sampled_tokens: int
+
+    def own_rows(self, rows_per_microbatch: int, own: Sequence[int]) -> list[list[int]]:
+        """The rows at the places `own` of each micro-batch."""
+        return [row for number, row in enumerate(self.rows) if number % rows_per_microbatch in own]
+
+
+def arrange(examples: Sequence[Example], sampled_tokens: int, length: int) -> Layout:
+    """Decides which examples share each row of `length` tokens."""
+    trained = [number for number, example in enumerate(examples) if len(example.positions)]
+    rows: list[tuple[_Row, list[int]]] = []
+    # Sorting puts sequences that begin alike side by side.
+    for number in sorted(trained, key=lambda number: _order(examples[number])):
+        example = examples[number]
+        size = len(example.inputs)
+        require(size <= length, f"a sequence of {size} tokens does not fit a row of {length}")
+        for row, numbers in reversed(rows[-_OPEN_ROWS:]):
+            if row.add(example):
+                numbers.append(number)
+                break
+        else:
+            rows.append((_Row(length, [example]), [number]))
+    most_entries = max((sum(len(example.kept_ids) for example in row.examples) for row, _ in rows), default=0)
+    return Layout([numbers for _, numbers in rows], most_entries, sampled_tokens)
+
+
 def pack(
     examples: Sequence[Example],
     sampled_tokens: int,
     length: int,
     rows_per_microbatch: int,
     routing_shape: tuple[int, int] = (0, 0),
-    own: Sequence[int] | None = None,
     kept_per_token: int = 1,
 ) -> Batch:
-    """Packs examples into rows of `length` tokens.
+    """Packs examples into rows of `length` tokens."""
+    layout, everything = arrange(examples, sampled_tokens, length), range(rows_per_microbatch)
+    return fill(layout, examples, length, rows_per_microbatch, everything, routing_shape, kept_per_token)
 
-    With `own`, the arrays hold only those rows of each micro-batch, which are one process's share.
-    """
-    # Nothing from an example's last target on is an input to any target.
-    inputs = [
-        (example, example.tokens[: example.positions[-1]]) for example in examples if len(example.positions)
-    ]
-    rows: list[_Row] = []
-    # Sorting puts sequences that begin alike side by side.
-    for example, context in sorted(inputs, key=lambda pair: _order(*pair)):
-        require(len(context) <= length, f"a sequence of {len(context)} tokens does not fit a row of {length}")
-        if not any(row.add(example, context) for row in reversed(rows[-_OPEN_ROWS:])):
-            rows.append(_Row(length))
-            rows[-1].add(example, context)
 
-    count = -(-len(rows) // rows_per_microbatch)
-    own = range(rows_per_microbatch) if own is None else own
+def fill(
+    layout: Layout,
+    examples: Sequence[Example] | Mapping[int, Example],
+    length: int,
+    rows_per_microbatch: int,
+    own: Sequence[int],
+    routing_shape: tuple[int, int],
+    kept_per_token: int,
+) -> Batch:
+    """Makes the arrays of the rows at the places `own` of each micro-batch. It reads only their examples."""
+    count = -(-len(layout.rows) // rows_per_microbatch)
     shape = (max(count + -count % _window(length), _window(length)), len(own))
-    most_entries = max((sum(len(example.kept_ids) for example in row.examples) for row in rows), default=0)
-    entries = _bucket(most_entries, kept_per_token * length)
-    rows = [row for number, row in enumerate(rows) if number % rows_per_microbatch in own]
+    entries = _bucket(layout.most_entries, kept_per_token * length)
+    rows = [_Row(length, [examples[n] for n in row]) for row in layout.own_rows(rows_per_microbatch, own)]
 
     def lay(
-        parts: list[list[np.ndarray]], fill: int, width: int = length, dtype: type = np.int32
+        parts: list[list[np.ndarray]], padding: int, width: int = length, dtype: type = np.int32
     ) -> np.ndarray:
-        array: np.ndarray = np.full((shape[0] * shape[1], width), fill, dtype)
+        array: np.ndarray = np.full((shape[0] * shape[1], width), padding, dtype)
         for line, pieces in zip(array, parts, strict=False):
             line[: sum(map(len, pieces))] = np.concatenate(pieces)
         return array.reshape(*shape, width)
@@ -209,4 +247,4 @@ def pack(
         kept_owners=lay([[np.repeat(np.arange(len(row)), row)] for row in sizes], 0, entries),
         routing=routing.reshape(*shape, length, *routing_shape),
     )
-    return Batch(arrays, np.array(count, np.int32), np.array(sampled_tokens, np.float32))
+    return Batch(arrays, np.array(count, np.int32), np.array(layout.sampled_tokens, np.float32))

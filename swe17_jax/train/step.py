@@ -9,9 +9,13 @@
 7. Publish.     Round them to bfloat16, and store the delta for the hosts.
 
 Stages 3 to 6 depend only on the ledger's entry, so a restart and `swe17 replay` repeat them exactly.
+The devices do not wait for the store: while they work on one step, the next step's batch is made in one
+thread, and the last step's weights are published in another.
 """
 
+import concurrent.futures
 import dataclasses
+import functools
 import math
 import time
 from collections.abc import Callable, Mapping, Sequence
@@ -20,7 +24,6 @@ from typing import Any
 import numpy as np
 
 from swe17_jax.config import RunConfig
-from swe17_jax.distributed.operations import Operation, on_all_processes
 from swe17_jax.errors import require
 from swe17_jax.progress import say
 from swe17_jax.protocols import Store
@@ -35,7 +38,11 @@ from swe17_jax.train.chooser import Choice, Chooser
 from swe17_jax.train.gradient import replays
 from swe17_jax.train.group_metrics import group_metrics, penalty_metrics
 from swe17_jax.train.learner import Learner
+from swe17_jax.train.outbox import Outbox
 from swe17_jax.train.packing import Example, from_segment
+from swe17_jax.train.shares import Shares
+
+WAITING = "waiting for groups"
 
 
 @dataclasses.dataclass(frozen=True)
@@ -49,75 +56,125 @@ class Method:
 
 
 class Stepper:
-    """Takes steps. `check` raises if this trainer must not write any more."""
+    """Takes steps.
+
+    `check` raises if this trainer must not write any more. `wait` is called between looks for groups, and
+    says whether to give up.
+    """
 
     chooser: Chooser  # the trainer sets it, once it knows how far the run has got
 
     def __init__(
-        self, store: Store, method: Method, publisher: Publisher, epoch: int, check: Callable[[], None]
+        self,
+        store: Store,
+        method: Method,
+        publisher: Publisher,
+        epoch: int,
+        check: Callable[[], None],
+        wait: Callable[[], bool],
     ) -> None:
         self._store, self._method, self._publisher = store, method, publisher
-        self._epoch, self._check = epoch, check
-        self._learn = on_all_processes(Operation.LEARN, self._learn_here)
-        self._publish = on_all_processes(Operation.PUBLISH, self._publish_here)
+        self._epoch, self._check, self._wait = epoch, check, wait
+        self._shares = Shares(store, method.learner, publisher, functools.partial(examples_of, method))
+        self._preparing = concurrent.futures.ThreadPoolExecutor(1)
+        self._next: concurrent.futures.Future[Entry | None] | None = None
+        self._closed = False
+        self.outbox = Outbox()
         self.last_step = method.config.steps
         self.taken = 0  # the steps that the weights have taken
+        self.published = 0  # how many of those are through stage 7
         self.recorded = 0  # the steps in the ledger; after a crash, more than are taken
         self.budgets: dict[str, float] = {}  # the length penalty's, by task
         self.activity = "starting"
 
-    def step(self, wait: Callable[[], bool]) -> bool:
-        """Takes the next step, or returns False if `wait`, called while groups are missing, gives up."""
-        started = time.monotonic()
-        if self.recorded == self.taken:
-            choice = self.chooser.choose(self.taken, wait)
-            if choice is None:
-                return False
-            self._record(make_entry(self._method, choice, self._epoch, self.budgets))
-        entry = ledger.read_entry(self._store, self.taken + 1)
+    def step(self) -> bool:
+        """Takes the next step. Returns False if `wait` gave up, or if the step must be begun again."""
+        started, self.activity = time.monotonic(), WAITING
+        preparing = self._next or self._preparing.submit(self._prepare, self.taken + 1)
+        entry, self._next = preparing.result(), None  # stages 1 to 4
+        if entry is None:
+            return False
 
-        chosen, self.activity = time.monotonic(), "training"
-        metrics = entry.observed | self._learn(entry)
+        prepared, self.activity = time.monotonic(), "training"
+        recording = self.outbox.submit(self._record, entry)
+        self._shares.gradient(entry.step)  # stage 5 changes nothing, so it need not wait for the ledger
+        if not recording.result():
+            return False
+        metrics = entry.observed | self._shares.update()  # stage 6
         self.taken = entry.step
-        self.budgets |= entry.budgets
         if metrics["skipped"]:
             say(f"Step {entry.step} was skipped: its gradient is not finite. The weights are unchanged")
 
-        self._check()
-        self.publish()
-        self._save_metrics(
-            metrics | {"time/step_s": time.monotonic() - chosen, "time/wait_s": chosen - started}
-        )
+        self.publish()  # stage 7
+        times = {"time/step_s": time.monotonic() - prepared, "time/wait_s": prepared - started}
+        self.outbox.submit(self._save_metrics, entry.step, metrics | times)
         return True
 
     def publish(self) -> None:
-        """Publishes the weights if a version is due, and pins that version if it is to be evaluated."""
+        """Starts to publish the weights if a version is due, and pins it if it is to be evaluated."""
         step, config = self.taken, self._method.config
         publish_every, eval_every = config.sync.publish_every, config.rollout.eval_every
         due = step % publish_every == 0 or step == self.last_step
         pinned = step in (0, self.last_step) or (eval_every > 0 and step % eval_every < publish_every)
         self.activity = "publishing"
-        with self._publisher.lock:
-            self._publish(step, due, pinned)
+        self.outbox.flush()  # host memory holds one copy at a time
+        self._shares.copy_weights(step, due)
+        self.outbox.submit(self._send, step, due, pinned)
 
-    def _record(self, entry: Entry) -> None:
+    @property
+    def has_next_batch(self) -> bool:
+        """Whether the step after the one under way could start at once."""
+        preparing = self._next
+        return preparing is not None and preparing.done()
+
+    def close(self) -> None:
+        """Finishes the writes under way. A prepared batch is dropped: its groups are not in the ledger."""
+        self._closed = True
+        self.outbox.close()
+        self._preparing.shutdown()
+
+    def _prepare(self, step: int) -> Entry | None:
+        if step <= self.recorded:
+            entry = ledger.read_entry(self._store, step)
+            groups = ledger.load_groups(self._store, entry)
+        else:
+            choice = self.chooser.choose(
+                step - 1, lambda: self._closed or self._wait(), lambda: self.published
+            )
+            if choice is None:
+                return None
+            entry = make_entry(self._method, choice, self._epoch, self.budgets)
+            groups = choice.groups(ledger.TRAINED)
+        self._shares.pack(entry, groups)
+        return entry
+
+    def _record(self, entry: Entry) -> bool:
+        """Writes the entry and starts on the next. Returns False if a deposed trainer's own entry stands."""
+        if entry.step > self.recorded:
+            self._check()
+            is_ours = ledger.append(self._store, entry)
+            if not is_ours:
+                self.chooser = self.chooser.after(entry.step)
+            self.recorded = entry.step
+            if not is_ours:
+                return False
+        self.budgets |= entry.budgets
+        if entry.step < self.last_step:
+            self._next = self._preparing.submit(self._prepare, entry.step + 1)
+        return True
+
+    def _send(self, step: int, due: bool, pinned: bool) -> None:
         self._check()
-        if not ledger.append(self._store, entry):  # a deposed trainer's entry stands, with other groups
-            self.chooser = self.chooser.after(entry.step)
-        self.recorded = entry.step
+        with self._publisher.lock:
+            self._shares.publish(step, due, pinned)
+        self.published = step
 
-    def _learn_here(self, entry: Entry) -> dict[str, float]:
-        return learn(self._store, self._method, entry)
-
-    def _publish_here(self, step: int, due: bool, pinned: bool) -> None:
-        self._publisher.publish(step, self._method.learner.masters, due=due, pinned=pinned)
-
-    def _save_metrics(self, metrics: dict[str, float]) -> None:
-        if self._publisher.latest.step == self.taken:
+    def _save_metrics(self, step: int, metrics: dict[str, float]) -> None:
+        if self._publisher.latest.step == step:
             metrics["sync/delta_frac"] = self._publisher.latest.delta_frac
         values = {name: value if math.isfinite(value) else None for name, value in metrics.items()}
         # Create-only: a redone step keeps the metrics that it had.
-        self._store.create(layout.metrics(self.taken), documents.encode(StepMetrics(self.taken, values)))
+        self._store.create(layout.metrics(step), documents.encode(StepMetrics(step, values)))
 
 
 def make_entry(method: Method, choice: Choice, epoch: int, budgets: Mapping[str, float]) -> Entry:
@@ -165,14 +222,16 @@ def make_examples(
     return examples, sampled_tokens
 
 
-def learn(store: Store, method: Method, entry: Entry) -> dict[str, float]:
-    """Stages 3 to 6: moves the learner's weights by one entry of the ledger, and returns the metrics."""
-    objective, learner = method.objective, method.learner
-    groups = ledger.load_groups(store, entry)
+def examples_of(method: Method, entry: Entry, groups: Sequence[Group]) -> tuple[list[Example], int]:
+    """`make_examples` for the groups of a ledger entry."""
     rewards = [group.rewards for group in entry.trained]
-    replay = replays(method.config.sampling, objective.config)
+    replay = replays(method.config.sampling, method.objective.config)
+    return make_examples(groups, rewards, method.objective, replay)
 
-    examples, sampled_tokens = make_examples(groups, rewards, objective, replay)
-    batch = learner.pack(examples, sampled_tokens)
-    gradient, sums = learner.gradient(batch)  # of `gradient.rl_loss`
-    return learner.update(gradient, sums, batch.sampled_tokens)
+
+def learn(store: Store, method: Method, entry: Entry) -> dict[str, float]:
+    """Stages 3 to 6 with nothing beside them, as `swe17 replay` takes them. Returns the metrics."""
+    examples, sampled_tokens = examples_of(method, entry, ledger.load_groups(store, entry))
+    batch = method.learner.pack(examples, sampled_tokens)
+    gradient, sums = method.learner.gradient(batch)  # of `gradient.rl_loss`
+    return method.learner.update(gradient, sums, batch.sampled_tokens)

@@ -38,7 +38,7 @@ def choose(store, step, act=lambda chooser: None, **settings):
         return next(looks, None) is None
 
     method = Method(config, Objective(), learner=None, settings={})
-    assert ledger.append(store, make_entry(method, chooser.choose(step, wait), 0, {}))
+    assert ledger.append(store, make_entry(method, chooser.choose(step, wait, lambda: step), 0, {}))
     return ledger.read_entry(store, step + 1)
 
 
