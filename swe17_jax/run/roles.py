@@ -33,8 +33,9 @@ from swe17_jax.rollout.grader import Grader
 from swe17_jax.rollout.host import Host
 from swe17_jax.rollout.lockstep import LockstepHost
 from swe17_jax.rollout.play import groups_in_flight
-from swe17_jax.run.devices import mesh_for
+from swe17_jax.run.devices import for_engine, mesh_for
 from swe17_jax.run.fingerprints import check_objective, check_plugin
+from swe17_jax.run.footprint import Workload
 from swe17_jax.run.load import StoredRun, shared_settings
 from swe17_jax.run.plugin import load_objective
 from swe17_jax.run.preset_type import Preset
@@ -46,7 +47,7 @@ from swe17_jax.sync.cache import Cache
 from swe17_jax.train.chooser import Chooser, LockstepChooser
 from swe17_jax.train.gradient import replays, rl_loss
 from swe17_jax.train.intake import GroupFormat
-from swe17_jax.train.learner import Learner
+from swe17_jax.train.learner import ARITHMETIC, Learner
 from swe17_jax.train.loop import Trainer
 from swe17_jax.train.step import Method
 
@@ -88,10 +89,22 @@ def has_finished(store: Store, steps: int) -> bool:
 def make_trainer(store: Store, run: StoredRun, stop: threading.Event) -> Trainer:
     """The training role, on all of this role's devices."""
     model = config_of(run.files)
-    method = make_method(run, mesh_for(model, run.config.devices))
+    method = make_method(run, trainer_mesh(run, run.config.devices))
     experts = model.experts.count if model.experts else 0
     format = GroupFormat(model.vocab_size, run.limits.context, run.id, experts, model.routing_shape)
     return Trainer(store, method, format, _mode(run.config).chooser, stop)
+
+
+def trainer_mesh(run: StoredRun, devices: DeviceConfig) -> Mesh:
+    """A mesh of all of this role's devices, on which the run's step should fit."""
+    config, dtype = run.config, compute_dtype(run.config.devices.dtype)
+    workload = Workload(run.limits.context, config.optimizer, dtype, kept_per_token(config))
+    return mesh_for(config_of(run.files), devices, workload=workload)
+
+
+def kept_per_token(config: RunConfig) -> int:
+    """The room that a row has for kept-sets, in entries for each token."""
+    return min(config.sampling.max_kept, _MOST_KEPT) if replays(config.sampling, config.loss) else 1
 
 
 def rl_learner(
@@ -99,7 +112,6 @@ def rl_learner(
 ) -> Learner:
     """A learner with the run's loss. `kept` overrides the room for kept-sets, in entries for each token."""
     loss = rl_loss(config.sampling, load_objective(config.objective, config.loss))
-    kept = kept or (min(config.sampling.max_kept, _MOST_KEPT) if replays(config.sampling, config.loss) else 1)
     return Learner(
         config.optimizer,
         model,
@@ -108,7 +120,7 @@ def rl_learner(
         dtype,
         mesh,
         replay_routing=config.loss.replay_routing,
-        kept_per_token=kept,
+        kept_per_token=kept or kept_per_token(config),
     )
 
 
@@ -130,7 +142,11 @@ def _step_settings(config: RunConfig, dtype: str, mesh: Mesh) -> dict[str, Any]:
     found = flatten(config.sampling, "sampling.") | flatten(config.loss, "loss.")
     found |= flatten(config.optimizer, "optimizer.") | _mode(config).recorded
     found |= {name: importlib.metadata.version(name) for name in ("jax", "jaxlib", "flax", "optax")}
-    found |= {"dtype": dtype, "mesh": list(mesh.devices.shape), "processes": world.size()}
+    found |= {"arithmetic": ARITHMETIC, "dtype": dtype, "processes": world.size()}
+    # A context axis is listed last, and only if there is one, so that ledgers without it still compare equal.
+    found["mesh"] = [mesh.shape[axis] for axis in ("data", "fsdp", "expert", "tensor")]
+    if mesh.shape["context"] > 1:
+        found["mesh"].append(mesh.shape["context"])
     found["device"] = jax.devices()[0].device_kind
     found |= {name: os.environ.get(name, "") for name in ("XLA_FLAGS", "LIBTPU_INIT_ARGS")}
     if jax.default_backend() == "cpu":
@@ -159,9 +175,8 @@ def make_player(
         require(world.size() == 1, "a host that drives servers is one process")
         engine = VllmEngine(engine_config, model, chat.tokenizer, sampling, limits.context, store)
     else:
-        engine = JaxEngine(
-            engine_config, model, sampling, limits.context, dtype, mesh_for(model, devices), parking
-        )
+        mesh = mesh_for(model, for_engine(devices))
+        engine = JaxEngine(engine_config, model, sampling, limits.context, dtype, mesh, parking)
     return engine, Agent(limits, chat, engine, functools.partial(open_sandbox, sandbox), Grader(sandbox))
 
 

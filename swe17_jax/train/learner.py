@@ -34,6 +34,9 @@ from swe17_jax.train.gradient import Loss, Metrics, TrainState, accumulate, comb
 from swe17_jax.train.packing import Batch, Example, Layout, arrange, fill, pack
 from swe17_jax.train.qk_clip import check_clippable
 
+# The ledger records this with each step. Raise it with any change to the bits that a step computes.
+ARITHMETIC = 2
+
 # A CPU would update them side by side, and hold all their temporaries at once. Other back ends ignore it.
 _ONE_PARAMETER_AT_A_TIME = {"xla_cpu_scheduler_type": "CPU_SCHEDULER_TYPE_MEMORY_OPTIMIZED"}
 
@@ -56,8 +59,15 @@ def make_optimizer(
 
 
 def compiler_options(platform: str) -> dict[str, Any]:
-    """What a back end needs to give the same bits twice. A GPU's threads would add in any order."""
-    return {"xla_gpu_deterministic_ops": True, "xla_gpu_autotune_level": 0} if platform == "gpu" else {}
+    """Returns the options under which a back end gives the same bits each time that a step is run."""
+    if platform != "gpu":
+        return {}
+    return {
+        "xla_gpu_deterministic_ops": True,  # or threads add to a sum in whatever order they arrive
+        "xla_gpu_autotune_level": 0,  # or timings choose among kernels that round differently
+        # XLA's own matmul kernel is slow without tuning. cuBLASLt picks a fast one from the shapes alone.
+        "xla_gpu_enable_triton_gemm": False,
+    }
 
 
 def _masters(params: Params) -> Params:

@@ -18,6 +18,7 @@ import pytest
 
 from swe17_jax.commands import dispatch
 from swe17_jax.model import load_model
+from swe17_jax.presets import tiny
 from swe17_jax.presets.tiny_tasks import arithmetic_tasks
 from swe17_jax.tasks.files import dump_tasks, hold_out, load_tasks
 from tests.docs.pages import GUIDES, ROOT, blocks_of
@@ -39,6 +40,7 @@ TINY = f"{ONE_STEP} --eval_tasks=few.jsonl"
 # Each text on the left is replaced wherever it occurs. Of two values for one flag, the later counts.
 SUBSTITUTES = {
     "HuggingFaceTB/SmolLM2-135M-Instruct": "model",
+    "path/to/your/model": "model",
     "path/to/your/repository": "lamp",
     "swe17 run --preset=tiny\n": f"swe17 run --preset=tiny {TINY}\n",
     "--steps=5": ONE_STEP,
@@ -53,7 +55,7 @@ SUBSTITUTES = {
     "--episodes=tidy.jsonl": "--episodes=tidy.jsonl --samples=1",
     "--run_dir=runs/tidy": "--run_dir=runs/tidy --steps=0 --rollout.eval_samples=1",
     "tasks demonstrate": "tasks demonstrate --mistake_rate=0",
-    "--optimizer.learning_rate=3e-4": "--optimizer.learning_rate=0.01 --steps=120",
+    "--optimizer.learning_rate=3e-4": "--optimizer.learning_rate=0.01 --steps=80",
     # It has learned its demonstrations by heart, so only a hot sampler makes some episodes fail.
     "--run_dir=runs/mine\nswe17 episodes": f"--run_dir=runs/mine {ONE_STEP} "
     "--sampling.top_p=1 --sampling.temperature=1.3\nswe17 episodes",
@@ -62,6 +64,7 @@ SUBSTITUTES = {
     "lockstep=True": "lockstep=True, model='my_model', eval_tasks='few.jsonl', steps=1, "
     "**{'train.groups_per_step': 1, 'engine.slots': 4, 'rollout.eval_samples': 1}",
 }
+WARM_START_STEPS = 150  # half of the tiny preset's, for which there is no flag
 HUMANEVAL = {
     "task_id": "HumanEval/0",
     "prompt": 'def double(x):\n    """Returns twice x."""\n',
@@ -136,10 +139,10 @@ def printed(tmp_path_factory):
     with pytest.MonkeyPatch.context() as patch:
         patch.chdir(folder)
         patch.setattr(jax, "devices", lambda: device)
+        patch.setattr(tiny, "WARM_START_STEPS", WARM_START_STEPS)
+        patch.setenv("JAX_DISABLE_MOST_OPTIMIZATIONS", "1")  # as in this process
         try:
             for block in BLOCKS:
-                # The first run's warm start is long enough to repay the compiler's optimiser.
-                jax.config.update("jax_disable_most_optimizations", block.page != "first-run.md")
                 if block not in SKIPPED:
                     reader.follow(block)
         finally:
@@ -169,7 +172,7 @@ def test_every_guide_is_followed_and_the_tables_above_are_current():
 def test_the_commands_that_cannot_run_here_parse(line, monkeypatch):
     """`--help` is answered after the other flags have been read, and an unknown one is an error."""
     monkeypatch.chdir(ROOT)
-    args = shlex.split(line.removesuffix("&").replace("gs://", "no/such/"))[1:]
+    args = shlex.split(line.replace("gs://", "no/such/"))[1:]
     with pytest.raises(SystemExit) as stopped:
         dispatch([*args, "--help"])
     assert stopped.value.code == 0
