@@ -2,6 +2,7 @@
 
 import collections
 import concurrent.futures
+import os
 from collections.abc import Callable, Iterable, Iterator
 from typing import TypeVar
 
@@ -9,6 +10,11 @@ T = TypeVar("T")
 R = TypeVar("R")
 
 REQUESTS = 16  # in flight at once, for small objects
+
+
+def usable_cores() -> int:
+    """The number of cores on which this process may run."""
+    return len(os.sched_getaffinity(0)) if hasattr(os, "sched_getaffinity") else os.cpu_count() or 1
 
 
 def in_threads(

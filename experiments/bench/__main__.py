@@ -39,7 +39,7 @@ from typing import Any
 from experiments.bench.parts import make_workload
 from experiments.bench.rows import CONTESTS, ROWS, ratio, ulp_link
 from experiments.bench.workers import contest
-from swe17_jax.sandbox import usable_cores
+from swe17_jax.parallel import usable_cores
 
 
 def machine() -> dict[str, Any]:

@@ -12,8 +12,8 @@ import time
 from pathlib import Path
 
 from swe17_jax.grading.verifier import grade
-from swe17_jax.parallel import in_threads
-from swe17_jax.sandbox import SandboxConfig, usable_cores
+from swe17_jax.parallel import in_threads, usable_cores
+from swe17_jax.sandbox import SandboxConfig
 from swe17_jax.tasks.files import load_tasks
 
 SLOW = "import time\nwhile time.process_time() < 3: pass\n"

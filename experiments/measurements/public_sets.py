@@ -23,8 +23,9 @@ from swe17_jax.curation.check import check_task
 from swe17_jax.curation.importing import ImportConfig, import_tasks
 from swe17_jax.errors import Error, SandboxError
 from swe17_jax.grading.verifier import grade
+from swe17_jax.parallel import usable_cores
 from swe17_jax.records import Task
-from swe17_jax.sandbox import SandboxConfig, usable_cores
+from swe17_jax.sandbox import SandboxConfig
 from swe17_jax.tasks.files import load_tasks
 
 SETS = {

@@ -25,10 +25,10 @@ from swe17_jax.curation.demonstration_moves import Fix, Move, script
 from swe17_jax.curation.journal import Journal
 from swe17_jax.errors import BrokenTask, InputError, SandboxError, require
 from swe17_jax.grading.verifier import Verifier
-from swe17_jax.parallel import in_threads
+from swe17_jax.parallel import in_threads, usable_cores
 from swe17_jax.progress import bar, say
 from swe17_jax.records import SUCCESS, Grade, Node, Request, Samples, Submission, Task, as_text
-from swe17_jax.sandbox import SandboxConfig, check_sandbox, open_sandbox, usable_cores
+from swe17_jax.sandbox import SandboxConfig, check_sandbox, open_sandbox
 from swe17_jax.sandbox.workspace import at_start, originals
 from swe17_jax.tokenizer.text import Tokenizer
 

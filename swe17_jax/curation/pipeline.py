@@ -8,9 +8,9 @@ from typing import Any
 
 from swe17_jax.curation.journal import Journal
 from swe17_jax.errors import BrokenTask, SandboxError, require
+from swe17_jax.parallel import usable_cores
 from swe17_jax.progress import bar, say
 from swe17_jax.records import Task
-from swe17_jax.sandbox import usable_cores
 from swe17_jax.store.outputs import write_whole
 from swe17_jax.tasks.files import dump_task, dump_tasks, parse_task
 

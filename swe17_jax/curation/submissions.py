@@ -10,10 +10,10 @@ from swe17_jax.errors import SandboxError, require
 from swe17_jax.grading.verifier import grade
 from swe17_jax.jsonl import naming, read_jsonl
 from swe17_jax.options import option, section
-from swe17_jax.parallel import in_threads
+from swe17_jax.parallel import in_threads, usable_cores
 from swe17_jax.progress import bar
 from swe17_jax.records import Changes, Task
-from swe17_jax.sandbox import SandboxConfig, check_sandbox, usable_cores
+from swe17_jax.sandbox import SandboxConfig, check_sandbox
 from swe17_jax.tasks.files import load_tasks
 
 

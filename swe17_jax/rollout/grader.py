@@ -7,8 +7,9 @@ import hashlib
 
 from swe17_jax.errors import Error, SandboxError
 from swe17_jax.grading.verifier import grade
+from swe17_jax.parallel import usable_cores
 from swe17_jax.records import Grade, Node, Submission, Task
-from swe17_jax.sandbox import SandboxConfig, usable_cores
+from swe17_jax.sandbox import SandboxConfig
 
 _REMEMBERED = 4096
 _BROKEN_IN_A_ROW = 64

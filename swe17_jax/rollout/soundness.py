@@ -5,9 +5,10 @@ import concurrent.futures
 
 from swe17_jax.errors import SandboxError, require
 from swe17_jax.grading.verifier import verifier_of
+from swe17_jax.parallel import usable_cores
 from swe17_jax.progress import say
 from swe17_jax.records import Task
-from swe17_jax.sandbox import SandboxConfig, usable_cores
+from swe17_jax.sandbox import SandboxConfig
 
 
 class Soundness:

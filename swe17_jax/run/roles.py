@@ -26,6 +26,7 @@ from swe17_jax.model.config import ModelConfig
 from swe17_jax.model.hf.hub import config_of
 from swe17_jax.model.transformer import compute_dtype
 from swe17_jax.options import flatten, override
+from swe17_jax.parallel import usable_cores
 from swe17_jax.progress import say
 from swe17_jax.protocols import Engine, Store
 from swe17_jax.recipe.sampling import SamplingConfig
@@ -39,7 +40,7 @@ from swe17_jax.run.footprint import Workload
 from swe17_jax.run.load import StoredRun, shared_settings
 from swe17_jax.run.plugin import load_objective
 from swe17_jax.run.preset_type import Preset
-from swe17_jax.sandbox import SandboxConfig, open_sandbox, usable_cores
+from swe17_jax.sandbox import SandboxConfig, open_sandbox
 from swe17_jax.store.backends import is_bucket
 from swe17_jax.store.done import is_done
 from swe17_jax.store.versions import History

@@ -5,12 +5,13 @@ import concurrent.futures
 from swe17_jax.config import RunConfig
 from swe17_jax.errors import InputError, require
 from swe17_jax.grading.verifier import verifier_of
+from swe17_jax.parallel import usable_cores
 from swe17_jax.progress import bar, say
 from swe17_jax.records import Task
 from swe17_jax.rollout.play import derive_seed
 from swe17_jax.rollout.soundness import describe
 from swe17_jax.run.preset_type import Preset
-from swe17_jax.sandbox import SandboxConfig, usable_cores
+from swe17_jax.sandbox import SandboxConfig
 from swe17_jax.tasks.files import hold_out, load_tasks
 
 MAX_EVALUATED = 256  # of the tasks that a run holds out of its own file

@@ -1,7 +1,6 @@
 """The kind of sandbox and its limits."""
 
 import dataclasses
-import os
 
 from swe17_jax.errors import require
 from swe17_jax.options import option
@@ -45,8 +44,3 @@ class SandboxConfig:
         require(self.memory_mb >= 64, f"sandbox.memory_mb is {self.memory_mb}; Python needs at least 64")
         require(self.disk_mb >= 1, f"sandbox.disk_mb is {self.disk_mb}, not at least 1")
         require(self.output_kb >= 1, f"sandbox.output_kb is {self.output_kb}, not at least 1")
-
-
-def usable_cores() -> int:
-    """The number of cores on which this process may run."""
-    return len(os.sched_getaffinity(0)) if hasattr(os, "sched_getaffinity") else os.cpu_count() or 1

@@ -5,8 +5,8 @@ import threading
 import time
 from collections.abc import Callable, Iterator
 
+from swe17_jax.parallel import usable_cores
 from swe17_jax.sandbox import procfs, stopwatch
-from swe17_jax.sandbox.config import usable_cores
 
 _RETRY_S = 0.1
 

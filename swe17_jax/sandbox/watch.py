@@ -6,8 +6,9 @@ import shutil
 import time
 
 from swe17_jax.errors import SandboxError
+from swe17_jax.parallel import usable_cores
 from swe17_jax.sandbox import procfs, stopwatch
-from swe17_jax.sandbox.config import MAX_PROCESSES, SandboxConfig, usable_cores
+from swe17_jax.sandbox.config import MAX_PROCESSES, SandboxConfig
 
 LOOK_S = 0.05  # between two looks at a command
 _STARVED_FACTOR, _STARVED_S = 30, 120.0  # a command that has not had its time after so long never will

@@ -10,15 +10,15 @@ import itertools
 import math
 import os
 import struct
-from collections.abc import Iterable, Iterator, Mapping
-from typing import Annotated, Any, Protocol
+from collections.abc import Callable, Iterable, Iterator, Mapping
+from typing import Annotated, Any, Protocol, TypeVar
 
 import msgspec
 import numpy as np
 
 from swe17_jax.distributed import world
 from swe17_jax.errors import InputError, require
-from swe17_jax.parallel import in_threads
+from swe17_jax.parallel import in_threads, usable_cores
 from swe17_jax.progress import bar
 from swe17_jax.protocols import OBJECT_BYTES
 from swe17_jax.records import Change, Needs
@@ -38,10 +38,12 @@ from swe17_jax.sync.chunks import (
 )
 from swe17_jax.sync.codec import DeltaError, apply_delta, delta_hashes, encode_delta
 
+T = TypeVar("T")
+R = TypeVar("R")
+
 _INDEX = "index"
 _LENGTH = struct.Struct("<Q")
 _PART_BYTES = 2 << 20  # a part is closed once it has this many, so that sparse chunks share a request
-_ENCODERS, _TRANSFERS = 2, 4  # each holds a chunk, or a part
 SPARSE = 1 / 8  # with more of its elements changed, a list of them is no cheaper than the array
 
 
@@ -91,6 +93,16 @@ class Index:
     def raw_bytes(self) -> int:
         """The size of the arrays in memory."""
         return sum(spec.bytes for spec in self.arrays.values())
+
+
+def _on_all_cores(call: Callable[[T], R], chunks: Iterable[T]) -> Iterator[R]:
+    """NumPy, zstd and xxhash release the interpreter's lock, so threads are enough."""
+    return in_threads(call, chunks, usable_cores(), ahead=2 * usable_cores())
+
+
+def _transfer(call: Callable[[T], R], parts: Iterable[T]) -> Iterator[R]:
+    """A distant bucket needs many requests at once to keep the cores busy. Each holds a part in memory."""
+    return in_threads(call, parts, min(max(4, usable_cores()), 64))
 
 
 def _progress(action: str, total: int) -> Any:
@@ -150,7 +162,7 @@ def write(
         return part
 
     with _progress("Publishing", sum(spec.bytes for spec in specs.values()) // world.size()) as progress:
-        own = list(in_threads(upload, pack(in_threads(encode, pairs(), _ENCODERS)), _TRANSFERS))
+        own = list(_transfer(upload, pack(_on_all_cores(encode, pairs()))))
     parts = sorted(itertools.chain(*world.collect(own, list[Part])), key=lambda part: part.chunks)
     hashes = sorted(itertools.chain(*world.collect(hashes, list[tuple[int, bytes, bytes]])))
     if world.rank():
@@ -208,8 +220,12 @@ def load(folder: Folder, index: Index, cache: Cache | None, needs: Needs | None)
     """Reads a snapshot. Chunks that are not needed are left as zeros, which take no memory."""
     wanted = _wanted(folder, index, needs)
     weights = zeros(index.arrays, whole=all(wanted))
-    for chunk, delta in _deltas(folder, index, wanted, cache):
+
+    def fill(pair: tuple[Chunk, memoryview]) -> None:
+        chunk, delta = pair
         apply_delta(weights[chunk.name][chunk.box], delta)
+
+    list(_on_all_cores(fill, _deltas(folder, index, wanted, cache)))
     return weights
 
 
@@ -263,7 +279,7 @@ def _deltas(
     parts = [part for part in index.parts if any(wanted[n] for n in part.chunks)]
     hashes = {}
     with _progress("Fetching", sum(part.bytes for part in parts)) as progress:
-        for part, data in zip(parts, in_threads(download, parts, _TRANSFERS), strict=True):
+        for part, data in zip(parts, _transfer(download, parts), strict=True):
             rest = memoryview(data)
             for number in part.chunks:
                 if len(rest) < _LENGTH.size:

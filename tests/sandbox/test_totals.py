@@ -10,7 +10,8 @@ from concurrent.futures import ThreadPoolExecutor
 import pytest
 
 from swe17_jax.errors import SandboxError
-from swe17_jax.sandbox import usable_cores, watch
+from swe17_jax.parallel import usable_cores
+from swe17_jax.sandbox import watch
 from swe17_jax.sandbox.cores import CoreQueue
 from swe17_jax.sandbox.stopwatch import Stopwatch
 from tests.sandbox.test_contract import host, image, kind, make, podman, python, sh  # noqa: F401
