@@ -12,8 +12,8 @@ from swe17_jax.jsonl import naming, read_jsonl
 from swe17_jax.options import option, section
 from swe17_jax.parallel import in_threads, usable_cores
 from swe17_jax.progress import bar
-from swe17_jax.sandbox import SandboxConfig, check_sandbox
 from swe17_jax.records import Task, TextChanges
+from swe17_jax.sandbox import SandboxConfig, check_sandbox
 from swe17_jax.tasks.files import load_tasks
 
 

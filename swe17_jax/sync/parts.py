@@ -6,12 +6,13 @@ Each process of a role writes the parts of its own chunks, and reads only those 
 
 import contextlib
 import dataclasses
+import functools
 import itertools
 import math
 import os
 import struct
 from collections.abc import Callable, Iterable, Iterator, Mapping
-from typing import Annotated, Any, Protocol, TypeVar
+from typing import Annotated, Any, NamedTuple, Protocol, TypeVar
 
 import msgspec
 import numpy as np
@@ -229,6 +230,13 @@ def load(folder: Folder, index: Index, cache: Cache | None, needs: Needs | None)
     return weights
 
 
+class _Verified(NamedTuple):
+    """A chunk's change that has been tried on a copy, and the call that makes it in place."""
+
+    change: WeightChange
+    write: Callable[[], None]
+
+
 def patch(
     folder: Folder, index: Index, weights: Weights, cache: Cache | None, needs: Needs | None
 ) -> list[WeightChange]:
@@ -236,26 +244,24 @@ def patch(
 
     Every chunk is first tried on a copy, so a failure changes nothing.
     """
-    changes: list[WeightChange] = []
-    staged: list[tuple[np.ndarray, Any]] = []  # a chunk; its new values or, if they are many, its delta
-    for chunk, delta in _deltas(folder, index, _wanted(folder, index, needs), cache):
+
+    def verify(pair: tuple[Chunk, memoryview]) -> _Verified | None:
+        chunk, delta = pair
         old = weights[chunk.name][chunk.box]
-        new = old.copy()
-        bits = f"u{old.itemsize}"
+        new, bits = old.copy(), f"u{old.itemsize}"
         apply_delta(new, delta)
         differs = (old.view(bits) != new.view(bits)).ravel()
         if np.count_nonzero(differs) > SPARSE * old.size:
-            changes.append(WeightChange(chunk.name, chunk.origin, None))
-            staged.append((old, bytes(delta)))
-        elif len(offsets := np.flatnonzero(differs).astype(np.int32)):
-            changes.append(WeightChange(chunk.name, chunk.origin, offsets))
-            staged.append((old.view(bits), new.view(bits).take(offsets)))
-    for change, (old, news) in zip(changes, staged, strict=True):
-        if change.offsets is None:
-            apply_delta(old, news)
-        else:
-            old.put(change.offsets, news)
-    return changes
+            change = WeightChange(chunk.name, chunk.origin, None)
+            return _Verified(change, functools.partial(apply_delta, old, bytes(delta)))
+        offsets = np.flatnonzero(differs).astype(np.int32)
+        write = functools.partial(old.view(bits).put, offsets, new.view(bits).take(offsets))
+        return _Verified(WeightChange(chunk.name, chunk.origin, offsets), write) if len(offsets) else None
+
+    deltas = _deltas(folder, index, _wanted(folder, index, needs), cache)
+    verified = [each for each in _on_all_cores(verify, deltas) if each]
+    list(_on_all_cores(lambda each: each.write(), verified))
+    return [each.change for each in verified]
 
 
 def _deltas(

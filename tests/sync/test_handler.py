@@ -170,6 +170,7 @@ def test_beyond_one_copy_of_the_weights_and_the_staged_delta_memory_is_a_few_chu
     elements, count, rng = 2**15, 128, np.random.default_rng(0)
     chunk = 2 * elements
     monkeypatch.setattr(parts, "_PART_BYTES", chunk // 4)  # as the defaults are to each other
+    monkeypatch.setattr(parts, "usable_cores", lambda: 2)  # each holds a few
     monkeypatch.setattr("sys.intern", str)  # pathlib's names could make its table grow by megabytes
     masters, store = {"w": rng.standard_normal((count, elements), np.float32)}, FolderStore(tmp_path)
     publisher = Publisher(store, 0, SyncConfig(codec=codec), chunk_elements=elements)

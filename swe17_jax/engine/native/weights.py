@@ -19,6 +19,7 @@ from swe17_jax.errors import require
 from swe17_jax.model.config import ModelConfig
 from swe17_jax.model.hf.checkpoint import put
 from swe17_jax.model.transformer import Params, param_shapes, param_shardings
+from swe17_jax.parallel import in_threads, usable_cores
 from swe17_jax.records import WeightChange
 
 _BATCH = 1 << 18  # the most elements that one call patches
@@ -85,7 +86,10 @@ class DeviceWeights:
         for change in changes or ():
             if change.name not in whole:
                 sparse.setdefault(change.name, []).append(change)
-        patches = {name: list(self._batches(name, own, weights[name])) for name, own in sparse.items()}
+        batches = in_threads(
+            lambda name: list(self._batches(name, sparse[name], weights[name])), sparse, usable_cores()
+        )
+        patches = dict(zip(sparse, batches, strict=True))
 
         def apply() -> None:
             # One parameter at a time, so the device never holds two copies of the model.
