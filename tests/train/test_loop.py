@@ -2,6 +2,7 @@
 
 import dataclasses
 import itertools
+import time
 
 import numpy as np
 import pytest
@@ -12,11 +13,11 @@ from swe17_jax.store import layout
 from swe17_jax.store.heartbeat import FINISHED, STOPPED
 from swe17_jax.store.ledger import read_ledger
 from swe17_jax.store.pins import pinned
+from swe17_jax.train.learner import Learner
 from tests.support.groups import group
 from tests.train.script import (
     Script,
     Watched,
-    ahead_of,
     digests,
     evaluate,
     saved,
@@ -106,17 +107,21 @@ def test_nothing_is_published_from_a_non_finite_gradient(store):
     [(4, 4, True), (3, 4, False), (2, 0, True)],
     ids=["enough", "too_few", "futile"],
 )
-def test_hosts_pause_during_a_step_unless_the_next_can_use_their_groups(store, groups, max_staleness, paused):
+def test_hosts_pause_during_a_step_unless_the_next_can_use_their_groups(
+    store, monkeypatch, groups, max_staleness, paused
+):
     upload(store, *useful(groups), group([0, 0]))
-    stop = Script(store)
+    stop, update = Script(store), Learner.update
 
-    def in_the_first_step():
-        status_once(store, lambda s: (s.step, s.activity, s.backlog_full) == (1, "publishing", paused))
+    def in_the_first_step(*args):
+        since = time.time()  # the step is in the ledger by now
+        status_once(store, lambda s: s.time > since and (s.activity, s.backlog_full) == ("training", paused))
         stop.set()
+        return update(*args)
 
-    held = ahead_of(store, "create", layout.manifest(1), in_the_first_step)
-    trainer(held, 9, stop, groups_per_step=2, max_staleness=max_staleness).train()
-    assert stop.is_set()
+    monkeypatch.setattr(Learner, "update", in_the_first_step)
+    trainer(store, 9, stop, groups_per_step=2, max_staleness=max_staleness).train()
+    assert saved(store)[-1] == (1, 0)
 
 
 def test_a_waiting_trainer_says_so_never_pauses_hosts_and_stops_with_a_checkpoint(store):

@@ -13,7 +13,7 @@ def test_requests_per_step_do_not_grow_with_a_thousand_hosts(store):
 
     # A polling thread may make a request just before or just after the end of a span.
     assert late["other_distinct_requests"] <= early["other_distinct_requests"] + 5 < 100
-    assert [span["group_reads"] for span in spans] == [200 + 4] * 5  # each once, and again for its step
+    assert [span["group_reads"] for span in spans] == [200] * 5  # each once
     for span in spans:
         assert max(span["most_keys_in_a_listing"].values()) <= 400  # three rounds, and one if a poll is late
 

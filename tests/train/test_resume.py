@@ -98,7 +98,7 @@ def test_a_restart_that_arrives_at_other_weights_publishes_a_snapshot_under_a_ne
 def test_a_restart_between_two_versions_goes_on_with_a_delta(store, straight):
     upload(store, *useful(6))
     stop = Script(store)
-    trainer(ahead_of(store, "create", layout.metrics(3), stop.set), 4, stop, publish_every=2, **FRESH).train()
+    trainer(ahead_of(store, "create", layout.ledger(3), stop.set), 4, stop, publish_every=2, **FRESH).train()
     assert saved(store)[-1] == (3, 0)
     trainer(store, 4, publish_every=2, **FRESH).train()
     assert [manifest.parent for manifest in versions(store)] == [None, 0, 1]
