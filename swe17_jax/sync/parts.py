@@ -6,19 +6,20 @@ Each process of a role writes the parts of its own chunks, and reads only those 
 
 import contextlib
 import dataclasses
+import functools
 import itertools
 import math
 import os
 import struct
-from collections.abc import Iterable, Iterator, Mapping
-from typing import Annotated, Any, Protocol
+from collections.abc import Callable, Iterable, Iterator, Mapping
+from typing import Annotated, Any, NamedTuple, Protocol, TypeVar
 
 import msgspec
 import numpy as np
 
 from swe17_jax.distributed import world
 from swe17_jax.errors import InputError, require
-from swe17_jax.parallel import in_threads
+from swe17_jax.parallel import in_threads, usable_cores
 from swe17_jax.progress import bar
 from swe17_jax.protocols import OBJECT_BYTES
 from swe17_jax.records import Needs, WeightChange
@@ -38,10 +39,12 @@ from swe17_jax.sync.chunks import (
 )
 from swe17_jax.sync.codec import DeltaError, apply_delta, delta_hashes, encode_delta
 
+T = TypeVar("T")
+R = TypeVar("R")
+
 _INDEX = "index"
 _LENGTH = struct.Struct("<Q")
 _PART_BYTES = 2 << 20  # a part is closed once it has this many, so that sparse chunks share a request
-_ENCODERS, _TRANSFERS = 2, 4  # each holds a chunk, or a part
 SPARSE = 1 / 8  # with more of its elements changed, a list of them is no cheaper than the array
 
 
@@ -91,6 +94,16 @@ class Index:
     def raw_bytes(self) -> int:
         """The size of the arrays in memory."""
         return sum(spec.bytes for spec in self.arrays.values())
+
+
+def _on_all_cores(call: Callable[[T], R], chunks: Iterable[T]) -> Iterator[R]:
+    """NumPy, zstd and xxhash release the interpreter's lock, so threads are enough."""
+    return in_threads(call, chunks, usable_cores(), ahead=2 * usable_cores())
+
+
+def _transfer(call: Callable[[T], R], parts: Iterable[T]) -> Iterator[R]:
+    """A distant bucket needs many requests at once to keep the cores busy. Each holds a part in memory."""
+    return in_threads(call, parts, min(max(4, usable_cores()), 64))
 
 
 def _progress(action: str, total: int) -> Any:
@@ -150,7 +163,7 @@ def write(
         return part
 
     with _progress("Publishing", sum(spec.bytes for spec in specs.values()) // world.size()) as progress:
-        own = list(in_threads(upload, pack(in_threads(encode, pairs(), _ENCODERS)), _TRANSFERS))
+        own = list(_transfer(upload, pack(_on_all_cores(encode, pairs()))))
     parts = sorted(itertools.chain(*world.collect(own, list[Part])), key=lambda part: part.chunks)
     hashes = sorted(itertools.chain(*world.collect(hashes, list[tuple[int, bytes, bytes]])))
     if world.rank():
@@ -208,9 +221,20 @@ def load(folder: Folder, index: Index, cache: Cache | None, needs: Needs | None)
     """Reads a snapshot. Chunks that are not needed are left as zeros, which take no memory."""
     wanted = _wanted(folder, index, needs)
     weights = zeros(index.arrays, whole=all(wanted))
-    for chunk, delta in _deltas(folder, index, wanted, cache):
+
+    def fill(pair: tuple[Chunk, memoryview]) -> None:
+        chunk, delta = pair
         apply_delta(weights[chunk.name][chunk.box], delta)
+
+    list(_on_all_cores(fill, _deltas(folder, index, wanted, cache)))
     return weights
+
+
+class _Verified(NamedTuple):
+    """A chunk's change that has been tried on a copy, and the call that makes it in place."""
+
+    change: WeightChange
+    write: Callable[[], None]
 
 
 def patch(
@@ -220,26 +244,24 @@ def patch(
 
     Every chunk is first tried on a copy, so a failure changes nothing.
     """
-    changes: list[WeightChange] = []
-    staged: list[tuple[np.ndarray, Any]] = []  # a chunk; its new values or, if they are many, its delta
-    for chunk, delta in _deltas(folder, index, _wanted(folder, index, needs), cache):
+
+    def verify(pair: tuple[Chunk, memoryview]) -> _Verified | None:
+        chunk, delta = pair
         old = weights[chunk.name][chunk.box]
-        new = old.copy()
-        bits = f"u{old.itemsize}"
+        new, bits = old.copy(), f"u{old.itemsize}"
         apply_delta(new, delta)
         differs = (old.view(bits) != new.view(bits)).ravel()
         if np.count_nonzero(differs) > SPARSE * old.size:
-            changes.append(WeightChange(chunk.name, chunk.origin, None))
-            staged.append((old, bytes(delta)))
-        elif len(offsets := np.flatnonzero(differs).astype(np.int32)):
-            changes.append(WeightChange(chunk.name, chunk.origin, offsets))
-            staged.append((old.view(bits), new.view(bits).take(offsets)))
-    for change, (old, news) in zip(changes, staged, strict=True):
-        if change.offsets is None:
-            apply_delta(old, news)
-        else:
-            old.put(change.offsets, news)
-    return changes
+            change = WeightChange(chunk.name, chunk.origin, None)
+            return _Verified(change, functools.partial(apply_delta, old, bytes(delta)))
+        offsets = np.flatnonzero(differs).astype(np.int32)
+        write = functools.partial(old.view(bits).put, offsets, new.view(bits).take(offsets))
+        return _Verified(WeightChange(chunk.name, chunk.origin, offsets), write) if len(offsets) else None
+
+    deltas = _deltas(folder, index, _wanted(folder, index, needs), cache)
+    verified = [each for each in _on_all_cores(verify, deltas) if each]
+    list(_on_all_cores(lambda each: each.write(), verified))
+    return [each.change for each in verified]
 
 
 def _deltas(
@@ -263,7 +285,7 @@ def _deltas(
     parts = [part for part in index.parts if any(wanted[n] for n in part.chunks)]
     hashes = {}
     with _progress("Fetching", sum(part.bytes for part in parts)) as progress:
-        for part, data in zip(parts, in_threads(download, parts, _TRANSFERS), strict=True):
+        for part, data in zip(parts, _transfer(download, parts), strict=True):
             rest = memoryview(data)
             for number in part.chunks:
                 if len(rest) < _LENGTH.size:
