@@ -43,19 +43,21 @@ def _trainer_lines(result: dict[str, Any]) -> Iterator[str]:
 
 
 def describe(result: dict[str, Any]) -> str:
+    """Puts a plan into words."""
     lines = [_ESTIMATE] if result["estimate"] else []
     lines.append(
         f"{result['parameters']:,} parameters on {result['topology']} ({_axes(result['mesh'])}), "
         f"{result['seq_len']:,} tokens"
     )
     for name, spent in result["programs"].items():
-        parts = ", ".join(f"{purpose} {_gib(size)}" for purpose, size in spent.items())
+        parts = ", ".join(f"{purpose} {_gib(size)}" for purpose, size in spent.items() if size)
         lines.append(f"{name}: {_gib(sum(spent.values()))} GiB a chip ({parts})")
     if "roofline" in result:
         lines += _trainer_lines(result)
     if "slots" in result:
         lines.append(
-            f"The engine decodes {result['slots']} sequences at once ({_axes(result['rollout_mesh'])})"
+            f"The engine decodes {result['slots']} sequences at once ({_axes(result['rollout_mesh'])}). "
+            f"Its cache holds {result['cache_tokens']:,} tokens, and up to {result['max_cache_tokens']:,} fit"
         )
     verdict = ("Fits" if result["fits"] else "Does not fit") + (", by estimate" if result["estimate"] else "")
     lines.append(

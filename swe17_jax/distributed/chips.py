@@ -13,6 +13,8 @@ _SHARE_VARIABLES = ("XLA_CLIENT_MEM_FRACTION", "XLA_PYTHON_CLIENT_MEM_FRACTION")
 
 @dataclasses.dataclass(frozen=True)
 class Chip:
+    """One accelerator's memory and peak rates."""
+
     platform: str  # "gpu" or "tpu"
     kind: str  # as JAX's `device_kind` gives it
     memory: int  # bytes, less what the driver or the runtime keeps

@@ -94,7 +94,7 @@ def mesh_axes(entry: str | tuple[str, ...] | None) -> tuple[str, ...]:
     return (entry,) if isinstance(entry, str) else entry or ()
 
 
-def sharding(mesh: Mesh, axes: Axes = (), shape: Sequence[int] = ()) -> NamedSharding:
+def sharding(mesh: Mesh | AbstractMesh, axes: Axes = (), shape: Sequence[int] = ()) -> NamedSharding:
     """Returns the layout of an array with these logical axes. With none, every device holds all of it."""
     return NamedSharding(mesh, spec(axes, shape, mesh))
 

@@ -90,6 +90,7 @@ def read_topology(name: str, slices: int = 1) -> Topology:
 
 
 def has_tpu_compiler() -> bool:
+    """Whether libtpu is installed."""
     return importlib.util.find_spec("libtpu") is not None
 
 

@@ -42,7 +42,7 @@ class EngineConfig:
     )
     cache_tokens: int = option(
         0,
-        "Tokens in the KV cache. What does not fit is computed again. 0: a whole context for each slot.",
+        "Tokens in the KV cache. 0: a whole context for each slot, or as many as fit.",
         scope=Scope.CHANGEABLE,
     )
     kind: str = option(

@@ -23,7 +23,9 @@ BY_SHARD = PartitionSpec(RULES["batch"])  # for arrays that hold each shard's en
 
 
 @functools.partial(
-    jax.tree_util.register_dataclass, data_fields=["pages", "writes", "reads"], meta_fields=["kernel", "split"]
+    jax.tree_util.register_dataclass,
+    data_fields=["pages", "writes", "reads"],
+    meta_fields=["kernel", "split"],
 )
 @dataclasses.dataclass(frozen=True)
 class Cache:

@@ -7,7 +7,7 @@ from typing import Any, NamedTuple, cast
 import flax.linen as nn
 import jax
 import jax.numpy as jnp
-from jax.sharding import Mesh
+from jax.sharding import AbstractMesh, Mesh
 from jax.typing import DTypeLike
 
 from swe17_jax.distributed.sharding import constrain, sharding
@@ -163,7 +163,7 @@ def param_shapes(config: ModelConfig) -> Params:
     return _describe(config, lambda box: box.value)
 
 
-def param_shardings(config: ModelConfig, mesh: Mesh) -> Params:
+def param_shardings(config: ModelConfig, mesh: Mesh | AbstractMesh) -> Params:
     """Returns a tree like the parameters, with each one's layout on the mesh."""
     return _describe(config, lambda box: sharding(mesh, box.names, box.value.shape))
 

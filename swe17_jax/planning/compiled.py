@@ -5,14 +5,17 @@ from typing import Any, NamedTuple
 
 import jax
 from jax.sharding import Mesh
+from jax.typing import DTypeLike
 
 from swe17_jax.distributed.topology import NEEDS_CUDA_PLAN, Topology
 from swe17_jax.engine.native import steps
+from swe17_jax.engine.native.passes import Sizes
+from swe17_jax.engine.native.weights import abstract_weights
 from swe17_jax.errors import Error
 from swe17_jax.model.config import ModelConfig
 from swe17_jax.planning import hlo
 from swe17_jax.planning.config import PlanConfig
-from swe17_jax.planning.needs import Needs, engine_arrays
+from swe17_jax.planning.needs import Needs
 from swe17_jax.planning.traffic import compiled_collectives
 from swe17_jax.progress import say
 from swe17_jax.run.footprint import Workload, bytes_on_a_chip
@@ -25,6 +28,8 @@ _OVERFLOW = re.compile(
 
 
 class Program(NamedTuple):
+    """A program that is ready to be compiled."""
+
     name: str
     lowered: jax.stages.Lowered
     held: dict[str, Any]  # its large arguments, by purpose
@@ -34,6 +39,7 @@ class Program(NamedTuple):
 def training_programs(
     config: PlanConfig, model: ModelConfig, workload: Workload, mesh: Mesh
 ) -> list[Program]:
+    """Lowers the gradient and the update."""
     learner = rl_learner(config, model, workload.context, workload.dtype, mesh, workload.kept_per_token)
     state, traced = learner.abstract_state, learner.trace()
     held, moments = {"masters": state.params, "gradient": state.params}, {"optimizer": state.optimizer}
@@ -46,12 +52,17 @@ def training_programs(
         ]
 
 
-def engine_programs(config: PlanConfig, model: ModelConfig, workload: Workload, mesh: Mesh) -> list[Program]:
-    weights, cache, parked = engine_arrays(config, model, workload, mesh)
+def engine_programs(
+    config: PlanConfig, model: ModelConfig, sizes: Sizes, dtype: DTypeLike, mesh: Mesh
+) -> list[Program]:
+    """Lowers a pass that only decodes, and the widest one."""
+    weights = abstract_weights(model, dtype, mesh)
+    cache = steps.abstract_cache(model, sizes, dtype, mesh, mesh.devices.flat[0].platform)
     with jax.set_mesh(mesh):
-        programs = steps.lower(model, config.sampling, config.engine.steps_per_call, weights, cache)
-    held = {"weights": weights, "cache": cache}
-    return [Program(name, lowered, held, {"parked": parked}) for name, lowered in programs.items()]
+        return [
+            Program(name, traced.lower(), {"weights": weights, "cache": cache}, {})
+            for name, traced in steps.trace(model, config.sampling, sizes, weights, cache).items()
+        ]
 
 
 def measure(program: Program, topology: Topology) -> Needs:

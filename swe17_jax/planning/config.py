@@ -9,6 +9,8 @@ from swe17_jax.options import option
 
 @dataclasses.dataclass(frozen=True)
 class PlanConfig(RunConfig):
+    """The flags of a run, and the hardware to plan it for."""
+
     model: str = option("", "A hub id, a folder, or a config.json of any name. No weights are read.")
     topology: str = option(
         "", "GPUs, such as h100:8 or h200:64, or a TPU slice, such as v5p:8x8x16 or v6e:2x4."

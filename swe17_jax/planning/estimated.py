@@ -6,13 +6,16 @@ from collections.abc import Iterator
 import jax.numpy as jnp
 import numpy as np
 from jax.sharding import AbstractMesh
+from jax.typing import DTypeLike
 
 from swe17_jax.distributed.sharding import RULES, ways
 from swe17_jax.distributed.topology import Topology
+from swe17_jax.engine.native.passes import Sizes
+from swe17_jax.engine.native.steps import abstract_cache
+from swe17_jax.engine.native.weights import abstract_weights
 from swe17_jax.model.config import ModelConfig
-from swe17_jax.planning.config import PlanConfig
 from swe17_jax.planning.flops import attention_channels
-from swe17_jax.planning.needs import Needs, engine_arrays
+from swe17_jax.planning.needs import Needs
 from swe17_jax.planning.traffic import Collective
 from swe17_jax.run.footprint import Workload, bytes_on_a_chip, layer_weights, training_memory
 
@@ -24,6 +27,7 @@ _SHARDS = RULES["embed"]  # the axes over which weights are stored in parts
 def training_needs(
     model: ModelConfig, workload: Workload, mesh: AbstractMesh, topology: Topology
 ) -> dict[str, Needs]:
+    """Estimates the memory and the traffic of the gradient and the update."""
     memory = training_memory(model, workload, mesh)
     exchanges = {
         "train": [*_weight_exchanges(model, workload, mesh), *_token_exchanges(model, workload, mesh)]
@@ -38,17 +42,19 @@ def training_needs(
 
 
 def engine_needs(
-    config: PlanConfig, model: ModelConfig, workload: Workload, mesh: AbstractMesh
+    model: ModelConfig, sizes: Sizes, dtype: DTypeLike, mesh: AbstractMesh, platform: str
 ) -> dict[str, Needs]:
-    weights, cache, parked = map(bytes_on_a_chip, engine_arrays(config, model, workload, mesh))
+    """Estimates the engine's memory, but not its traffic."""
+    weights = bytes_on_a_chip(abstract_weights(model, dtype, mesh))
+    cache = bytes_on_a_chip(abstract_cache(model, sizes, dtype, mesh, platform))
     layer = max(sum(layer_weights(model, stack, mesh)) for stack in model.stacks)
-    # Two layers' weights and one layer's cache are in flight. Sampling has a few copies of the logits.
-    temporaries = 2 * layer * jnp.dtype(workload.dtype).itemsize + cache // model.layers
-    logits = 16 * config.engine.slots * model.vocab_size
-    held = {"weights": weights, "cache": cache, "parked": parked}
+    # Two layers' weights are in flight. Sampling has a few copies of the logits.
+    temporaries = 2 * layer * jnp.dtype(dtype).itemsize
+    logits = 16 * sizes.slots * model.vocab_size
+    held = {"weights": weights, "cache": cache}
     return {
         "decode": Needs(held | {"temporaries": temporaries + logits}, None),
-        "prefill": Needs(held | {"temporaries": temporaries}, None),
+        "prefill": Needs(held | {"temporaries": temporaries + logits * (1 + sizes.draft_tokens)}, None),
     }
 
 

@@ -24,6 +24,8 @@ _NAME = re.compile(r"%([^ ,}]+)")
 
 
 class Array(NamedTuple):
+    """The type of an operand or a result."""
+
     dtype: str
     shape: tuple[int, ...]
 
@@ -37,6 +39,8 @@ class Array(NamedTuple):
 
 
 class Instruction(NamedTuple):
+    """One line of a program, and where it runs."""
+
     opcode: str
     results: list[Array]
     operands: list[Array]

@@ -10,6 +10,7 @@ from jax.sharding import AbstractMesh
 from swe17_jax.agent.limits import most_context
 from swe17_jax.distributed.sharding import ways
 from swe17_jax.distributed.topology import Topology, compile_only_devices, has_tpu_compiler, read_topology
+from swe17_jax.engine.native.passes import Sizes
 from swe17_jax.errors import require
 from swe17_jax.model.config import ModelConfig
 from swe17_jax.model.hf import hub
@@ -20,7 +21,8 @@ from swe17_jax.planning.flops import muon_flops, training_flops
 from swe17_jax.planning.needs import Needs
 from swe17_jax.planning.roofline import roofline
 from swe17_jax.planning.traffic import bytes_by_kind
-from swe17_jax.run.devices import choose_mesh, for_engine, on_devices
+from swe17_jax.run.devices import choose_mesh, on_devices
+from swe17_jax.run.engine_layout import choose_engine_mesh, fit_cache, most_cache_tokens
 from swe17_jax.run.footprint import Workload
 from swe17_jax.run.roles import kept_per_token
 from swe17_jax.train.gradient import replays
@@ -54,13 +56,23 @@ def plan(config: PlanConfig, devices: Sequence[jax.Device] | None = None) -> dic
             needs |= estimated.training_needs(model, workload, mesh, topology)
         result |= {"mesh": dict(mesh.shape), **_step_costs(config, model, workload, mesh, topology, needs)}
     if config.role != "train":
-        mesh = choose_mesh(model, for_engine(config.devices), topology.size, topology.slices, memory)
+        dtype, platform = workload.dtype, topology.chip.platform
+        mesh = choose_engine_mesh(model, config.devices, topology.size, memory, dtype)
+        engine = fit_cache(config.engine, model, workload.context, dtype, mesh, platform, memory)
+        sizes = Sizes.of(engine, workload.context, ways(mesh, "batch"), platform)
         if devices:
-            programs = compiled.engine_programs(config, model, workload, on_devices(mesh, devices))
-            needs |= {program.name: compiled.measure(program, topology) for program in programs}
+            programs = compiled.engine_programs(config, model, sizes, dtype, on_devices(mesh, devices))
+            own = {program.name: compiled.measure(program, topology) for program in programs}
         else:
-            needs |= estimated.engine_needs(config, model, workload, mesh)
-        result |= {"rollout_mesh": dict(mesh.shape), "slots": config.engine.slots}
+            own = estimated.engine_needs(model, sizes, dtype, mesh, platform)
+        # Contexts that wait for a tool stay in the cache.
+        needs |= {name: each._replace(memory=each.memory | {"parked": 0}) for name, each in own.items()}
+        result |= {
+            "rollout_mesh": dict(mesh.shape),
+            "slots": config.engine.slots,
+            "cache_tokens": sizes.cache_tokens,
+            "max_cache_tokens": most_cache_tokens(model, sizes, dtype, mesh, platform, memory),
+        }
         result.setdefault("mesh", dict(mesh.shape))
 
     for name, each in needs.items():
@@ -80,6 +92,7 @@ def plan(config: PlanConfig, devices: Sequence[jax.Device] | None = None) -> dic
 
 
 def planned_workload(config: PlanConfig, model: ModelConfig) -> Workload:
+    """Returns the context, the precision and the other settings that a run with these flags would have."""
     length = config.seq_len or most_context(config.agent, model.max_positions)
     require(length <= model.max_positions, f"a context of {length} is past the model's {model.max_positions}")
     dtype = "bfloat16" if config.devices.dtype == "auto" else config.devices.dtype

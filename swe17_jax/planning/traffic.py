@@ -19,6 +19,8 @@ _KINDS = (
 
 
 class Collective(NamedTuple):
+    """One exchange among a group of chips."""
+
     kind: str
     operand_bytes: float  # on one chip, over all the times that it runs
     group: int  # how many chips it joins

@@ -1,6 +1,5 @@
-"""Chooses the mesh on which a model goes, or says why it does not go."""
+"""Chooses the trainer's mesh, and says why a model does not go on a mesh."""
 
-import dataclasses
 import itertools
 import math
 from collections.abc import Sequence
@@ -29,7 +28,7 @@ def check_devices(config: DeviceConfig) -> None:
         jax.process_count() == world.size(),
         f"these devices belong to {jax.process_count()} processes; start them with --world.coordinator=auto",
     )
-    make_mesh(**{axis: size or 1 for axis, size in _given(config).items()})
+    make_mesh(**{axis: size or 1 for axis, size in given_sizes(config).items()})
 
 
 def mesh_for(
@@ -40,16 +39,12 @@ def mesh_for(
 ) -> Mesh:
     """Returns the mesh for these devices, or for all. A trainer passes its `workload`, so that it fits."""
     devices = devices or jax.devices()
-    mesh = choose_mesh(model, config, len(devices), slices_of(devices), _memory_of(devices), workload)
+    mesh = choose_mesh(model, config, len(devices), slices_of(devices), memory_of(devices), workload)
     return on_devices(mesh, devices)
 
 
-def for_engine(config: DeviceConfig) -> DeviceConfig:
-    """The engine decodes a token at a time, so it has no use for the trainer's context axis."""
-    return dataclasses.replace(config, context_parallel=1)
-
-
 def on_devices(mesh: AbstractMesh, devices: Sequence[jax.Device]) -> Mesh:
+    """Arranges the devices as a mesh of that shape."""
     return make_mesh(devices, **{axis: size for axis, size in mesh.shape.items() if axis != "fsdp"})
 
 
@@ -69,37 +64,39 @@ def choose_mesh(
     """
     usual, needs = _usual_sizes(model, config, count, slices), {}
     for sizes in (usual, *(_alternatives(model, config, usual, count) if memory else ())):
-        if _refusal(model, sizes, count):
+        if refusal(model, sizes, count):
             continue
-        mesh = _abstract(sizes, count)
+        mesh = abstract_mesh(sizes, count)
         if not (workload and memory):
             return mesh
         needs[mesh] = max(sum(spent.values()) for spent in training_memory(model, workload, mesh).values())
         if needs[mesh] <= memory:
             return mesh
-    require(needs, _refusal(model, usual, count))
+    require(needs, refusal(model, usual, count))
     return min(needs, key=needs.__getitem__)
 
 
-def _memory_of(devices: Sequence[jax.Device]) -> int:
+def memory_of(devices: Sequence[jax.Device]) -> int:
     """Returns the bytes that JAX has on each device, or 0 if they have no limit, as on a CPU."""
     local = [device for device in devices if device.process_index == jax.process_index()]
     limit = (local[0].memory_stats() or {}).get("bytes_limit", 0)
     return limit // GIB * GIB  # rounded, so that every process of a role chooses alike
 
 
-def _given(config: DeviceConfig) -> Sizes:
+def given_sizes(config: DeviceConfig) -> Sizes:
+    """Returns the sizes that the flags ask for, with 0 for those left open."""
     return {axis: getattr(config, f"{axis}_parallel") for axis in AXES if axis != "fsdp"}
 
 
-def _abstract(sizes: Sizes, count: int) -> AbstractMesh:
+def abstract_mesh(sizes: Sizes, count: int) -> AbstractMesh:
+    """Returns the mesh of `count` devices with these sizes."""
     shape = sizes | {"fsdp": count // math.prod(sizes.values())}
     return AbstractMesh(tuple(shape[axis] for axis in AXES), AXES)
 
 
 def _usual_sizes(model: ModelConfig, config: DeviceConfig, count: int, slices: int) -> Sizes:
     """A CPU always gets these sizes. If they changed, a stored run would resume with other bits."""
-    given = _given(config)
+    given = given_sizes(config)
     sizes = {axis: size or 1 for axis, size in given.items()} | {"data": given["data"] or slices}
     layer = count_parameters(model) / model.layers
     # Beyond the key-value heads, a tensor axis would have to copy them.
@@ -122,7 +119,7 @@ def _alternatives(model: ModelConfig, config: DeviceConfig, usual: Sizes, count:
     them only around attention, so it comes before a tensor axis.
     """
     divisors = [size for size in range(1, count + 1) if count % size == 0]
-    open_axes = [axis for axis, size in _given(config).items() if not size and axis != "data"]
+    open_axes = [axis for axis, size in given_sizes(config).items() if not size and axis != "data"]
     choices = (
         usual | dict(zip(open_axes, sizes, strict=True))
         for sizes in itertools.product(divisors, repeat=len(open_axes))
@@ -148,7 +145,7 @@ def _split_by(model: ModelConfig) -> dict[str, dict[str, int]]:
     return {"expert": {"experts": model.experts.count if model.experts else 1}, "tensor": tensor}
 
 
-def _refusal(model: ModelConfig, sizes: Sizes, count: int) -> str:
+def refusal(model: ModelConfig, sizes: Sizes, count: int) -> str:
     """Says why the model does not go on such a mesh, or returns an empty string."""
     if sizes["expert"] > 1 and not model.experts:
         return f"devices.expert_parallel is {sizes['expert']}, but the model has no experts"

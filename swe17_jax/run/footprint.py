@@ -40,6 +40,7 @@ class Workload:
 
 
 def bytes_on_a_chip(tree: Any) -> int:
+    """Returns the bytes that one device holds of a tree of sharded arrays, or of their shapes."""
     return sum(math.prod(x.sharding.shard_shape(x.shape)) * x.dtype.itemsize for x in jax.tree.leaves(tree))
 
 

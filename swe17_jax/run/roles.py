@@ -33,8 +33,8 @@ from swe17_jax.recipe.sampling import SamplingConfig
 from swe17_jax.rollout.grader import Grader
 from swe17_jax.rollout.host import Host
 from swe17_jax.rollout.lockstep import LockstepHost
-from swe17_jax.rollout.play import groups_in_flight
-from swe17_jax.run.devices import for_engine, mesh_for
+from swe17_jax.run.devices import mesh_for
+from swe17_jax.run.engine_layout import lay_out_engine
 from swe17_jax.run.fingerprints import check_objective, check_plugin
 from swe17_jax.run.footprint import Workload
 from swe17_jax.run.load import StoredRun, shared_settings
@@ -169,7 +169,7 @@ def make_player(
         require(world.size() == 1, "a host that drives servers is one process")
         engine = VllmEngine(engine_config, model, chat.tokenizer, sampling, limits.context, store)
     else:
-        mesh = mesh_for(model, for_engine(devices))
+        engine_config, mesh = lay_out_engine(engine_config, model, limits.context, dtype, devices)
         engine = JaxEngine(engine_config, model, sampling, limits.context, dtype, mesh)
     return engine, Agent(limits, chat, engine, functools.partial(open_sandbox, sandbox), Grader(sandbox))
 

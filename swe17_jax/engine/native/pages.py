@@ -133,7 +133,9 @@ class PagePool:
     def _name(self, context: Context, end: int) -> bytes:
         """The name of the page after those already named, if it holds the tokens up to `end`."""
         before = context.names[-1] if context.names else bytes(16)
-        return xxhash.xxh3_128_digest(before + context.tokens[len(context.names) * self._size : end].tobytes())
+        return xxhash.xxh3_128_digest(
+            before + context.tokens[len(context.names) * self._size : end].tobytes()
+        )
 
     def _publish_full(self, context: Context, end: int) -> None:
         for column in range(len(context.names), end // self._size):

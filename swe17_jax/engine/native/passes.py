@@ -90,6 +90,11 @@ class Sizes:
         """The tokens that the cache holds, in all shards."""
         return self.shards * self.pages * self.page_size
 
+    @property
+    def least_cache_tokens(self) -> int:
+        """The smallest cache in which each shard can hold the longest context."""
+        return self.shards * (self.context_pages + 1) * self.page_size
+
     def width_for(self, tokens: int) -> int:
         """The narrowest pass that holds this many tokens, or else the widest."""
         return next((width for width in self.widths if width >= tokens), self.widths[-1])

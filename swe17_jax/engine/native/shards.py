@@ -56,6 +56,8 @@ class Shards:
         ranked = sorted(self.schedulers, key=lambda scheduler: scheduler.load)
         limit = ranked[0].load + self._sizes.slots
         for scheduler in ranked:
-            if scheduler.load < limit and any(other.request.prompt == request.prompt for other in scheduler.jobs):
+            if scheduler.load < limit and any(
+                other.request.prompt == request.prompt for other in scheduler.jobs
+            ):
                 return scheduler
         return ranked[0]

@@ -38,7 +38,10 @@ class _Batch(NamedTuple):
 def _pack(parts: Sequence[Pass], sizes: Sizes, width: int) -> _Batch:
     """Lays out the shards' runs in arrays for a pass of this width."""
     runs, draws = (sizes.shards, min(width, sizes.slots)), (sizes.shards, sizes.draws_in(width))
-    tokens, table = np.zeros((sizes.shards, width), np.int32), np.zeros((*runs, sizes.context_pages), np.int32)
+    tokens, table = (
+        np.zeros((sizes.shards, width), np.int32),
+        np.zeros((*runs, sizes.context_pages), np.int32),
+    )
     counts, lengths, room = np.zeros((3, *runs), np.int32)
     drawn, seeds = np.zeros(draws, np.int32), np.zeros(draws, "<u8")
     for shard, part in enumerate(parts):

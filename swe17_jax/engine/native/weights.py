@@ -11,7 +11,7 @@ import jax
 import jax.numpy as jnp
 import numpy as np
 from flax.traverse_util import flatten_dict, unflatten_dict
-from jax.sharding import Mesh
+from jax.sharding import AbstractMesh, Mesh
 from jax.typing import DTypeLike
 
 from swe17_jax.distributed.sharding import local_spans, overlap
@@ -41,7 +41,7 @@ def _scatter(part: jax.Array, places: jax.Array, values: jax.Array) -> jax.Array
     return jax.lax.scatter(part, places, values.astype(part.dtype), numbers, mode="promise_in_bounds")
 
 
-def abstract_weights(model: ModelConfig, dtype: DTypeLike, mesh: Mesh) -> Params:
+def abstract_weights(model: ModelConfig, dtype: DTypeLike, mesh: Mesh | AbstractMesh) -> Params:
     """The shape, dtype and sharding of each of the engine's parameters."""
     return jax.tree.map(
         lambda x, place: jax.ShapeDtypeStruct(x.shape, dtype, sharding=place),

@@ -111,7 +111,9 @@ class GpuKernel(Kernel):
 
         def by_row(q_THGC: jax.Array) -> jax.Array:
             """The padding lets the last tile load a whole block."""
-            return jnp.pad(q_THGC.swapaxes(0, 1).reshape(self.heads, rows, -1), [(0, 0), (0, self._block), (0, 0)])
+            return jnp.pad(
+                q_THGC.swapaxes(0, 1).reshape(self.heads, rows, -1), [(0, 0), (0, self._block), (0, 0)]
+            )
 
         mixed = pl.pallas_call(
             functools.partial(_attend_tile, group=self.group, block=self._block),
@@ -124,7 +126,9 @@ class GpuKernel(Kernel):
         return mixed[:, :rows].reshape(self.heads, tokens, self.group, -1).swapaxes(0, 1)
 
 
-def _attend_tile(tiles: Any, table: Any, queries: Any, pages: Any, out: Any, *, group: int, block: int) -> None:
+def _attend_tile(
+    tiles: Any, table: Any, queries: Any, pages: Any, out: Any, *, group: int, block: int
+) -> None:
     """Flash attention for one tile and one key-value head. The arguments are references to whole arrays."""
     head, page_size = pl.program_id(1), pages[0].shape[2]
     run, first, size, shift = (x[pl.program_id(0)] for x in tiles)

@@ -103,7 +103,8 @@ def _visit(
 ) -> _Softmax:
     """Adds some visits to the softmax. A token sees its page up to offset `last`; one past the end is none."""
     scores_VHWGS = sum(
-        _product(_take(q, token_VW).swapaxes(1, 2), x, 3) for q, x in zip(queries_THGC, read_VHSC, strict=False)
+        _product(_take(q, token_VW).swapaxes(1, 2), x, 3)
+        for q, x in zip(queries_THGC, read_VHSC, strict=False)
     )
     seen_VWS = jnp.arange(read_VHSC[0].shape[2]) <= last_VW[..., None]
     scores_VHWGS = jnp.where(seen_VWS[:, None, :, None], scores_VHWGS, -jnp.inf)
