@@ -29,7 +29,7 @@ from swe17_jax.train.learner import Learner
 from swe17_jax.train.packing import pack
 from swe17_jax.train.step import make_examples
 from tests.agent.scripted import END, FIX, SUBMIT, TASK, TOKENIZER, make_agent, play
-from tests.engine.test_jax_engine import prefilled, spy
+from tests.engine.test_jax_engine import watch_passes
 from tests.support.checkpoints import QWEN3_MOE, tiny_model
 from tests.support.groups import one_device
 
@@ -158,16 +158,11 @@ def rounded(model):
 class Watched:
     """The engine, with a record of what it was asked, and other weights every `update_every` requests."""
 
-    def __init__(self, slots, parking, update_every=0):
-        self.engine = JaxEngine(
-            EngineConfig(slots), MODELS[0].config, SAMPLING, CONTEXT, "float32", one_device(), parking
-        )
-        self.release, self.drawn, self._count, self._every = (
-            self.engine.release,
-            [],
-            itertools.count(1),
-            update_every,
-        )
+    def __init__(self, slots, contexts, update_every=0):
+        config = EngineConfig(slots, cache_tokens=contexts * (CONTEXT + 24))
+        self.engine = JaxEngine(config, MODELS[0].config, SAMPLING, CONTEXT, "float32", one_device())
+        self.release, self.drawn = self.engine.release, []
+        self._count, self._every = itertools.count(1), update_every
 
     async def update(self, version):
         await self.engine.update(flatten_dict(rounded(MODELS[version % 2]), sep="/"), version)
@@ -205,7 +200,7 @@ def trained_contexts(batch):
 @pytest.mark.parametrize("seed", range(4))
 def test_every_trained_token_has_the_context_it_was_sampled_in(seed):
     rng = np.random.default_rng(seed)
-    watched = Watched(3, int(rng.choice([0, 3])), update_every=int(rng.integers(2, 9)))
+    watched = Watched(3, int(rng.choice([2, 6])), update_every=int(rng.integers(2, 9)))
     limits = {"compaction": ("summary", "truncate")[seed % 2], "max_tokens": int(rng.integers(1, 30))}
     group = decode_group(encode_group(Group("add", tuple(watched.play(5, **limits)))), "it")
     check_group(group, vocab_size=TOKENIZER.size, context=CONTEXT, max_kept=8)
@@ -214,9 +209,9 @@ def test_every_trained_token_has_the_context_it_was_sampled_in(seed):
     assert sorted(trained_contexts(batch)) == sorted(watched.drawn) != []
 
 
-@pytest.mark.parametrize(("slots", "parking", "waves"), [(3, 3, False), (3, 1, True)])
-def test_the_trainer_agrees_with_a_sampler_that_parks_and_evicts(slots, parking, waves):
-    group = Group("add", tuple(Watched(slots, parking).play(6, waves, max_turns=12)))
+@pytest.mark.parametrize(("slots", "contexts", "waves"), [(3, 6, False), (3, 2, True)])
+def test_the_trainer_agrees_with_a_sampler_that_shares_and_evicts(slots, contexts, waves):
+    group = Group("add", tuple(Watched(slots, contexts).play(6, waves, max_turns=12)))
     model, loss = MODELS[0], rl_loss(SAMPLING, Objective())
     learner = Learner(OptimizerConfig(), model.config, loss, CONTEXT, "float32", one_device())
     learner.start(model.params)
@@ -226,10 +221,10 @@ def test_the_trainer_agrees_with_a_sampler_that_parks_and_evicts(slots, parking,
     )
 
 
-def test_routing_is_recorded_for_every_token_through_copies_parking_and_eviction(monkeypatch):
+def test_routing_is_recorded_for_every_token_through_sharing_and_eviction(monkeypatch):
     model = tiny_model(**QWEN3_MOE, vocab_size=MODELS[0].config.vocab_size)
     monkeypatch.setitem(globals(), "MODELS", [model])
-    segments = [s for episode in Watched(3, 1).play(6, True, max_turns=12) for s in episode.segments]
+    segments = [s for episode in Watched(3, 2).play(6, True, max_turns=12) for s in episode.segments]
     tokens = np.stack([np.resize(s.tokens, CONTEXT) for s in segments])
     run = jax.jit(Transformer(model.config).run)
     expected = run(rounded(model), tokens, np.indices(tokens.shape)[1]).routing
@@ -238,13 +233,13 @@ def test_routing_is_recorded_for_every_token_through_copies_parking_and_eviction
         assert np.mean(s.samples.routing != own[: len(s.tokens) - 1]) < 0.002  # a near tie may go either way
 
 
-def test_200_turns_prefill_each_given_token_once_in_a_cache_of_fixed_size(monkeypatch):
-    watched, prefills = Watched(1, 1), spy(monkeypatch, "prefill")
-    decoder = watched.engine._decoder
-    shapes = [array.shape for array in (*decoder._cache, *decoder._parked)]
+def test_200_turns_feed_each_token_at_most_once_in_a_cache_of_fixed_size(monkeypatch):
+    watched, passes = Watched(1, 2), watch_passes(monkeypatch)
+    shapes = [array.shape for array in watched.engine._decoder._cache.pages]
     episodes = watched.play(2, max_turns=200)
     assert all(episode.turns == 200 and len(episode.segments) > 20 for episode in episodes)
-    given = sum(len(s.tokens) - len(s.positions) for episode in episodes for s in episode.segments)
-    assert 0.9 * given < sum(prefilled(prefills)) <= given
-    assert [array.shape for array in (*decoder._cache, *decoder._parked)] == shapes
-    assert not watched.engine._scheduler._kept
+    segments = [segment for episode in episodes for segment in episode.segments]
+    later = sum(len(s.tokens) - s.positions[0] for s in segments)  # a prompt may come from the prefix cache
+    assert later < sum(passes) < sum(len(s.tokens) for s in segments)
+    assert [array.shape for array in watched.engine._decoder._cache.pages] == shapes
+    assert not any(scheduler.load for scheduler in watched.engine._shards.schedulers)

@@ -1,5 +1,6 @@
 import asyncio
 import dataclasses
+import random
 
 import jax
 import ml_dtypes
@@ -14,14 +15,15 @@ from swe17_jax.engine.native.engine import JaxEngine
 from swe17_jax.engine.native.steps import Decoder
 from swe17_jax.engine.native.weights import DeviceWeights
 from swe17_jax.errors import Error, InputError
-from swe17_jax.recipe.sampling import SamplingConfig
+from swe17_jax.recipe.sampling import SamplingConfig, draw
 from swe17_jax.records import Request
 from tests.recipe import reference
-from tests.support.checkpoints import tiny_model
+from tests.support.checkpoints import KIMI, tiny_model
 
 OLD, NEW = tiny_model(0), tiny_model(1)
 SAMPLING = SamplingConfig(top_p=0.8, temperature=0.8, max_kept=8)
 LENGTH = 48
+DRAW = jax.jit(draw, static_argnums=2)
 
 
 def weights(model=OLD):
@@ -37,9 +39,9 @@ def request(seed, length=9, max_tokens=10, stop_ids=()):
 MIXED = [request(seed, (9, 1, 32, 2, 9)[seed % 5], (16, 3, 1, 7)[seed % 4]) for seed in range(11)]
 
 
-async def start(model=OLD, *, steps_per_call=1, sampling=SAMPLING, length=LENGTH, dtype="float32", mesh=None):
+async def start(model=OLD, *, sampling=SAMPLING, length=LENGTH, dtype="float32", mesh=None, **settings):
     mesh = mesh or make_mesh(jax.devices()[:1])
-    engine = JaxEngine(EngineConfig(4, steps_per_call), model.config, sampling, length, dtype, mesh)
+    engine = JaxEngine(EngineConfig(4, **settings), model.config, sampling, length, dtype, mesh)
     await engine.update(weights(model), 0)
     return engine
 
@@ -57,28 +59,29 @@ def run(coroutine):
     return asyncio.run(asyncio.wait_for(coroutine, 300))
 
 
-def spy(monkeypatch, name):
-    """The arguments of each call to one of the decoder's methods."""
-    calls, method = [], getattr(Decoder, name)
-    monkeypatch.setattr(Decoder, name, lambda self, *args: calls.append(args) or method(self, *args))
-    return calls
+def watch_passes(monkeypatch):
+    """The number of tokens in each pass from now on."""
+    sizes, method = [], Decoder.run
 
+    def counted(self, parts):
+        sizes.append(sum(len(run.tokens) for part in parts for run in part.runs))
+        return method(self, parts)
 
-def prefilled(calls):
-    return [len(run.tokens) for (runs,) in calls for run in runs if run.tokens]
+    monkeypatch.setattr(Decoder, "run", counted)
+    return sizes
 
 
 def pause_at(engine, monkeypatch, count):
-    """Pauses the engine during its `count`th decode step, and then sets the event that it returns."""
-    loop, reached, calls, decode = asyncio.get_running_loop(), asyncio.Event(), [], Decoder.decode
+    """Pauses the engine during its `count`th pass, and then sets the event that it returns."""
+    loop, reached, calls, method = asyncio.get_running_loop(), asyncio.Event(), [], Decoder.run
 
     def counted(*args):
         calls.append(None)
         if len(calls) == count:
             loop.call_soon_threadsafe(lambda: (engine.pause(True), reached.set()))
-        return decode(*args)
+        return method(*args)
 
-    monkeypatch.setattr(Decoder, "decode", counted)
+    monkeypatch.setattr(Decoder, "run", counted)
     return reached
 
 
@@ -126,22 +129,20 @@ def test_a_prompt_of_several_prefill_chunks():
         assert_follows_the_model(asked, samples)
 
 
-def test_a_short_context_beside_a_long_one_keeps_its_bits_and_the_unused_cache_is_not_read():
+def test_a_short_context_reads_only_its_own_pages_and_is_not_changed_by_a_long_one():
     async def scenario(*others, poisoned=False):
         engine = await start(length=300)
         if poisoned:
-            cache = engine._decoder._cache
-            engine._decoder._cache = cache._make(x.at[..., 32:, :].set(np.nan) for x in cache)
-        return (await generate(engine, [request(0, 1, 20), *others]))[0]
+            decoder = engine._decoder
+            decoder._cache = jax.tree.map(lambda x: x.at[:, 2:].set(np.nan), decoder._cache)
+        return (await generate(engine, [request(0, 1, 20), *others]))[:1]
 
-    alone, beside = run(scenario(poisoned=True)), run(scenario(request(1, 290, 10)))
-    np.testing.assert_array_equal((alone.logprobs, alone.entropy), (beside.logprobs, beside.entropy))
+    assert_same(run(scenario(poisoned=True)), run(scenario(request(1, 290, 10))))
 
 
-def test_a_cached_prompt_is_copied_before_its_slot_is_given_to_another():
+def test_a_cached_prompt_is_copied_before_its_page_is_given_to_another():
     async def scenario():
-        engine = await start()
-        # Slot 1 falls free with the prompt of 9, which slot 0 must copy before slot 1 takes that of 12.
+        engine = await start(cache_tokens=64)
         requests = [request(0, length, 1) for length in (5, 9, 6, 7)]
         requests += [request(1, 9), request(2, 12), request(3, 9), request(4, 12)]
         for asked, samples in zip(requests, await generate(engine, requests), strict=True):
@@ -156,9 +157,9 @@ def test_an_engine_that_fell_idle_prefills_as_a_new_one_would(monkeypatch):
         for _ in range(2):
             await generate(engine, [request(0), request(1)])
 
-    prefills = spy(monkeypatch, "prefill")
+    passes = watch_passes(monkeypatch)
     run(scenario())
-    assert prefilled(prefills) == [8, 8]
+    assert passes == 2 * [9, *[2] * 9, 1]
 
 
 def test_results_do_not_depend_on_slot_order_or_steps_per_call():
@@ -184,9 +185,64 @@ def test_positions_draw_independently():
 
 
 def test_a_groups_prompt_is_prefilled_once(monkeypatch):
-    prefills = spy(monkeypatch, "prefill")
-    run(cold([request(seed, length, 2 + seed % 3) for length in (9, 12) for seed in range(6)]))
-    assert prefilled(prefills) == [8, 11]
+    passes = watch_passes(monkeypatch)
+    results = run(cold([request(seed, length, 2 + seed % 3) for length in (9, 20) for seed in range(6)]))
+    assert sum(passes) == 8 + 19 + sum(len(samples.tokens) for samples in results)
+
+
+def plain_decoder(asked, model):
+    """One token at a time, each from a whole pass with no cache."""
+    tokens = list(asked.prompt)
+    key = jax.random.wrap_key_data(np.array([asked.seed], "<u8").view("<u4"), impl="threefry2x32")
+    for _ in range(asked.max_tokens):
+        logits = np.asarray(model.logits([tokens + [0] * (LENGTH - len(tokens))]))[0, len(tokens) - 1]
+        tokens.append(int(DRAW(jax.random.fold_in(key, len(tokens) - 1), logits, SAMPLING).token))
+    return tokens[len(asked.prompt) :]
+
+
+@pytest.mark.parametrize(
+    ("model", "settings"),
+    [(OLD, {"draft_tokens": 3}), (OLD, {"steps_per_call": 5}), (tiny_model(**KIMI), {"draft_tokens": 3})],
+    ids=["drafts", "several steps", "latent"],
+)
+def test_episodes_in_a_small_cache_equal_a_plain_decoders_through_cancels_and_updates(model, settings):
+    async def episode(engine, seed):
+        rng, turns = random.Random(seed), []
+        prompt = request(0, 17).prompt + (seed // 3,) * (seed // 3)
+        while len(prompt) + 8 <= LENGTH:
+            asked = Request(prompt, rng.randint(1, 8), frozenset(), seed, seed)
+            if rng.random() < 0.2:
+                await engine.update(weights(model), len(turns))
+            turn = asyncio.create_task(engine.generate(asked))
+            if rng.random() < 0.2:
+                await engine.generate(request(seed, 2, 2))
+                if turn.cancel():
+                    continue
+            turns.append((asked, await turn))
+            prompt += (*turns[-1][1].tokens.tolist(), *prompt[: rng.randrange(5)])
+        engine.release(seed)
+        return turns
+
+    async def scenario():
+        engine = await start(model, cache_tokens=96, **settings)
+        return await asyncio.gather(*(episode(engine, seed) for seed in range(7)))
+
+    for turns in run(scenario()):
+        for asked, samples in turns:
+            assert samples.tokens.tolist() == plain_decoder(asked, model)
+
+
+@pytest.mark.parametrize("draft_tokens", [1, 3])
+def test_drafts_save_passes_and_change_no_record(monkeypatch, draft_tokens):
+    """With no layer's output added, the next token depends on the last alone, so the model repeats itself."""
+    silent = {name: 0 * OLD.params["layers"][name] for name in ("o", "down")}
+    params = OLD.params | {"layers": OLD.params["layers"] | silent, "head": 3 * OLD.params["head"]}
+    repetitive, passes = dataclasses.replace(OLD, params=params), watch_passes(monkeypatch)
+    requests = [request(seed, 2, 46) for seed in range(3)]
+    expected = run(cold(requests, repetitive))
+    without = len(passes)
+    assert_same(run(cold(requests, repetitive, draft_tokens=draft_tokens)), expected)
+    assert len(passes) - without < without and sum(passes[without:]) > sum(passes[:without])
 
 
 @pytest.mark.parametrize("steps_per_call", [1, 5])
@@ -209,7 +265,7 @@ def test_a_sharded_mesh_matches_one_device():
     async def scenario():
         engine = await start(mesh=make_mesh(tensor=2))
         results = await generate(engine, MIXED)
-        for array in (engine._decoder.weights._arrays["layers/q"], *engine._decoder._cache):
+        for array in (engine._decoder.weights._arrays["layers/q"], *engine._decoder._cache.pages):
             assert array.addressable_shards[0].data.size == array.size // 8
         return results
 
@@ -236,7 +292,7 @@ def test_an_episode_goes_on_across_an_update_and_a_new_one_starts_cold(monkeypat
         flying = asyncio.create_task(engine.generate(request(0)))
         await reached.wait()
         await engine.update(weights(NEW), 7)
-        prefills = spy(monkeypatch, "prefill")
+        passes = watch_passes(monkeypatch)
         engine.pause(False)
         after = await generate(engine, [request(1), request(2)])
         assert_same(after, fresh)
@@ -245,7 +301,7 @@ def test_an_episode_goes_on_across_an_update_and_a_new_one_starts_cold(monkeypat
         assert samples.versions.tolist() == [0] * 4 + [7] * 6
         np.testing.assert_array_equal(samples.entropy[:4], before.entropy[:4])
         assert abs(samples.entropy[4] - before.entropy[4]) > 1e-3
-        assert len(prefilled(prefills)) == 1
+        assert sum(passes) == 6 + 8 + 2 * 10
 
     run(scenario())
 
@@ -295,14 +351,14 @@ def test_weights_that_do_not_fit_are_refused_and_change_nothing(change):
 
 def test_a_pause_holds_requests_old_and_new(monkeypatch):
     async def scenario():
-        engine, decodes = await start(), spy(monkeypatch, "decode")
+        engine, passes = await start(), watch_passes(monkeypatch)
         reached = pause_at(engine, monkeypatch, 2)
         tasks = [asyncio.create_task(engine.generate(request(0)))]
         await reached.wait()
         tasks.append(asyncio.create_task(engine.generate(request(1, max_tokens=1))))
         for _ in range(3):  # each would let a running engine take a step
             await engine.update(weights(), 0)
-        assert len(decodes) == 2 and not any(task.done() for task in tasks)
+        assert len(passes) == 2 and not any(task.done() for task in tasks)
         engine.pause(False)
         assert_same(await asyncio.gather(*tasks), await cold([request(0), request(1, max_tokens=1)]))
 
@@ -311,7 +367,7 @@ def test_a_pause_holds_requests_old_and_new(monkeypatch):
 
 def test_a_pause_during_an_update_lets_no_step_through(monkeypatch):
     async def scenario():
-        engine, decodes = await start(), spy(monkeypatch, "decode")
+        engine, passes = await start(), watch_passes(monkeypatch)
         loop, stage, tasks = asyncio.get_running_loop(), DeviceWeights.stage, []
 
         async def ask_then_pause():
@@ -329,7 +385,7 @@ def test_a_pause_during_an_update_lets_no_step_through(monkeypatch):
             await engine.update(weights(), 1)
         for version in (2, 3):
             await engine.update(weights(), version)
-        assert not decodes
+        assert not passes
         engine.pause(False)
         assert (await tasks[0]).versions.tolist() == [3] * 10
 
@@ -338,7 +394,7 @@ def test_a_pause_during_an_update_lets_no_step_through(monkeypatch):
 
 def test_a_cancelled_request_gives_up_its_slot_and_disturbs_no_other(monkeypatch):
     async def scenario():
-        engine, decodes = await start(), spy(monkeypatch, "decode")
+        engine, passes = await start(), watch_passes(monkeypatch)
         reached = pause_at(engine, monkeypatch, 2)
         kept = asyncio.create_task(engine.generate(request(0)))
         dropped = [asyncio.create_task(engine.generate(request(seed, max_tokens=30))) for seed in range(6)]
@@ -348,22 +404,22 @@ def test_a_cancelled_request_gives_up_its_slot_and_disturbs_no_other(monkeypatch
         engine.pause(False)
         assert_follows_the_model(request(0), await kept)
         assert_follows_the_model(request(1), await engine.generate(request(1)))
-        assert len(decodes) == 20
+        assert len(passes) == 20
 
     run(scenario())
 
 
 def test_a_device_failure_reaches_every_caller_and_the_engine_recovers(monkeypatch):
-    decode = steps._decode
+    step = steps._step
 
     def fail(*args):
-        decode(*args)  # the cache is donated, and so lost
+        step(*args)  # the cache is donated, and so lost
         raise RuntimeError("out of device memory")
 
     async def scenario():
         engine = await start()
         with monkeypatch.context() as patch:
-            patch.setattr(steps, "_decode", fail)
+            patch.setattr(steps, "_step", fail)
             errors = await generate(engine, MIXED, return_exceptions=True)
         assert [str(error) for error in errors] == ["out of device memory"] * len(MIXED)
         assert_follows_the_model(request(0), await engine.generate(request(0)))

@@ -1,14 +1,17 @@
 """Logits against transformers', for checkpoints that it writes and checkpoints that it reads."""
 
 import copy
+import itertools
 import json
 
 import jax
+import jax.numpy as jnp
 import ml_dtypes
 import numpy as np
 import pytest
 import safetensors.numpy
 
+from swe17_jax.kernels.paged_attention import Runs
 from swe17_jax.model import load_model
 from swe17_jax.model.hf import export
 from swe17_jax.model.hf.export import write_model
@@ -81,20 +84,21 @@ def randomised(model):
 
 
 def cached_logits(model, prompt=200, steps=40):
-    """The prompts are prefilled in one pass, as four rows each, and then they are decoded together."""
+    """Both prompts are prefilled in one pass, and then they are decoded together, in shuffled pages."""
+    table = np.random.default_rng(0).permutation(30).reshape(2, 15)
 
     @jax.jit
-    def feed(params, cache, tokens, positions, slots):
-        output = Transformer(model.config).run(params, tokens, positions, cache=cache, slots_B=slots)
-        return output.cache, to_logits(params, output.hidden)
+    def feed(params, cache, tokens, end):
+        runs = Runs(jnp.full(2, tokens.shape[1]), jnp.full(2, end), jnp.array(table))
+        cache, positions = cache.during(runs, tokens.size)
+        output = Transformer(model.config).run(params, tokens.reshape(-1, 1), positions[:, None], cache=cache)
+        return output.cache.after(), to_logits(params, output.hidden).reshape(*tokens.shape, -1)
 
-    cache = Cache.abstract(model.config, 2, 250, "float32", one_device()).zeros()
-    rows = TOKENS[:, :prompt].reshape(8, -1), np.tile(np.arange(prompt), 2).reshape(8, -1), np.arange(8) // 4
-    cache, logits = feed(model.params, cache, *rows)
-    columns = [logits.reshape(2, prompt, -1)]
-    for at in range(prompt, prompt + steps):
-        cache, logits = feed(model.params, cache, TOKENS[:, at, None], np.full((2, 1), at), None)
-        columns.append(logits)
+    cache, columns = Cache.abstract(model.config, 30, 16, "float32", one_device(), "cpu").zeros(), []
+    with jax.set_mesh(one_device()):
+        for start, end in itertools.pairwise([0, *range(prompt, prompt + steps + 1)]):
+            cache, logits = feed(model.params, cache, TOKENS[:, start:end], end)
+            columns.append(logits)
     return np.concatenate(columns, 1)
 
 

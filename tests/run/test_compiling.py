@@ -46,7 +46,7 @@ def untrained(tmp_path_factory):
 def test_nothing_compiles_after_the_first_step_and_a_chosen_one_is_profiled(
     tmp_path, monkeypatch, laptop, untrained
 ):
-    """Episodes of any length, parked and compacted; patches, snapshots, checkpoints and evaluations."""
+    """Episodes of any length, waiting and compacted; patches, snapshots, checkpoints and evaluations."""
     settings = {
         "steps": 6,
         "train.groups_per_step": 2,
@@ -64,12 +64,7 @@ def test_nothing_compiles_after_the_first_step_and_a_chosen_one_is_profiled(
         )
         rows = run(preset("long", run_dir=tmp_path / "run", **untrained, **settings))
     assert compiled == before[2] != before[1]
-    assert [compiled.count(f"jit({name})") for name in ("accumulate", "update", "_decode", "_prefill")] == [
-        1,
-        1,
-        1,
-        3,
-    ]
+    assert [compiled.count(f"jit({name})") for name in ("accumulate", "update", "_step")] == [1, 1, 4]
     assert all(0 < row["sync/delta_frac"] < 0.15 and row["episode/turns"] > 1 for row in rows[1:])
 
     (capture,) = tmp_path.glob("profile/**/*.xplane.pb")
