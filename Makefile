@@ -5,7 +5,7 @@ SUDO := $(if $(filter 0,$(shell id -u)),,sudo)
 # Many images set this. Each of the tests' many processes would then compile all that it imports.
 unexport PYTHONDONTWRITEBYTECODE
 
-.PHONY: run ablations figures bench test test-slow test-pod test-vllm lint bubblewrap podman chromium
+.PHONY: run ablations figures bench gpu-check tpu-check test test-slow test-pod test-vllm lint bubblewrap podman chromium
 
 # For example: make run ARGS=--preset=tiny
 run: $(VENV)/.installed bubblewrap
@@ -25,10 +25,14 @@ bench: $(VENV)/.installed
 	if nvidia-smi >/dev/null 2>&1; then $(VENV)/bin/pip install 'jax[cuda12]'; fi
 	$(VENV)/bin/python -m experiments.bench $(ARGS)
 
+# Each writes gpu-check.json or tpu-check.json. Once installed, it needs no network.
+gpu-check tpu-check: %-check: $(VENV)/.installed-% bubblewrap
+	$(VENV)/bin/python -m swe17_jax.checkup $* $(ARGS)
+
 test: $(VENV)/.installed-test bubblewrap podman chromium
 	$(PYTEST) -m 'not slow and not pod' $(ARGS)
 
-test-slow: $(VENV)/.installed-test bubblewrap podman chromium
+test-slow: $(VENV)/.installed-test $(VENV)/share/cuda bubblewrap podman chromium
 	$(PYTEST) -m slow $(ARGS)
 
 # A whole run on roles of two processes each.
@@ -53,11 +57,27 @@ $(VENV)/.installed: pyproject.toml | $(VENV)/bin/pip
 	$(VENV)/bin/pip install -e .
 	touch $@
 
+# Unpinned, pip would try every older JAX.
+THIS_JAX = $$($(VENV)/bin/python -c 'import jax; print(jax.__version__)')
+
+$(VENV)/.installed-gpu: $(VENV)/.installed
+	$(VENV)/bin/pip install "jax[cuda12]==$(THIS_JAX)"
+	touch $@
+
+$(VENV)/.installed-tpu: $(VENV)/.installed
+	$(VENV)/bin/pip install "jax[tpu]==$(THIS_JAX)"
+	touch $@
+
+# The GPU compiler, apart from the rest, since loading it would slow every other test's processes.
+$(VENV)/share/cuda: | $(VENV)/.installed-test
+	$(VENV)/bin/pip install --no-compile --no-deps --target $@ \
+		jax-cuda12-pjrt==$(THIS_JAX) jax-cuda12-plugin==$(THIS_JAX) nvidia-cuda-nvcc-cu12
+
 $(VENV)/.installed-test: pyproject.toml | $(VENV)/bin/pip
 	$(VENV)/bin/pip install --no-compile -e '.[test]'  # most of torch and transformers is never imported
 	$(VENV)/bin/pip install --no-compile --no-deps --upgrade --target $(VENV)/share/trl 'trl==1.20.*'  # for its chat templates
-	# Where the TPU compiler cannot be had, its test is skipped. Unpinned, pip would try every older JAX.
-	-$(VENV)/bin/pip install "jax[tpu]==$$($(VENV)/bin/python -c 'import jax; print(jax.__version__)')"
+	# Where the TPU compiler cannot be had, its test is skipped.
+	-$(VENV)/bin/pip install "jax[tpu]==$(THIS_JAX)"
 	touch $@ $(VENV)/.installed
 
 # Installs the packages $(2) unless the programs $(1) are there.

@@ -188,7 +188,7 @@ def _fold(
         everyone = tuple(jax.sharding.get_abstract_mesh().axis_names)
         return jax.lax.while_loop(lambda carry: jax.lax.pmin(carry[0], everyone) < goal, one, carry)
 
-    # One loop would do, but with two the compiled program shows the usual number of rounds, which `plan` reads.
+    # One loop would do, but with two, `plan` can read the usual number of rounds from the program.
     return jax.lax.fori_loop(0, rounds.usual, turn, (jnp.int32(0), state))[1]
 
 

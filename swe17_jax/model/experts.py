@@ -49,7 +49,7 @@ collect.defvjp(lambda y, copies: (collect(y, copies), copies), lambda copies, d:
 def apply_experts(
     x_ND: jax.Array, chosen_NK: jax.Array, weights_NK: jax.Array, matrices: Matrices, rows: int
 ) -> jax.Array:
-    """Returns Σₖ weight × expert(x), over the choices from 0 to E - 1. There must be at most `rows` of them."""
+    """Returns Σₖ weight × expert(x), over the choices from 0 to E - 1. At most `rows` may be such."""
     gate, up, down = matrices
     count, (tokens, active) = len(gate), chosen_NK.shape
     expert_A = jnp.where((chosen_NK >= 0) & (chosen_NK < count), chosen_NK, count).ravel()

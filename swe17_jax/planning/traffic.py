@@ -37,6 +37,7 @@ class Collective(NamedTuple):
         return self.operand_bytes * others / self.group * (2 if self.kind == "all-reduce" else 1)
 
     def seconds(self, chip: Chip) -> float:
+        """The least time that it takes, at the links' peak rates."""
         if self.near == self.group:
             return self.sent_bytes / chip.link_bandwidth
         if self.kind.endswith("all-to-all"):  # each chip sends to far ones through its own network card
@@ -58,6 +59,7 @@ def compiled_collectives(program: Iterable[hlo.Instruction], topology: Topology)
 
 
 def bytes_by_kind(collectives: Iterable[Collective]) -> dict[str, int]:
+    """Adds up what each chip sends, for each kind of collective."""
     totals: collections.Counter[str] = collections.Counter()
     for collective in collectives:
         totals[collective.kind] += round(collective.sent_bytes)

@@ -151,10 +151,8 @@ def refusal(model: ModelConfig, sizes: Sizes, count: int) -> str:
         return f"devices.expert_parallel is {sizes['expert']}, but the model has no experts"
     fsdp, rest = divmod(count, math.prod(sizes.values()))
     if rest:
-        names, numbers = (
-            " × ".join(f"{axis}_parallel" for axis in sizes),
-            " × ".join(map(str, sizes.values())),
-        )
+        names = " × ".join(f"{axis}_parallel" for axis in sizes)
+        numbers = " × ".join(map(str, sizes.values()))
         return f"devices.{names} is {numbers}, which does not divide the {count} devices"
     for axis, parts in _split_by(model).items():
         for name, size in parts.items():

@@ -30,9 +30,8 @@ def lay_out_engine(
     devices = jax.devices()
     memory = memory_of(devices)
     mesh = choose_engine_mesh(model, given, len(devices), memory, dtype)
-    return fit_cache(config, model, length, dtype, mesh, devices[0].platform, memory), on_devices(
-        mesh, devices
-    )
+    fitted = fit_cache(config, model, length, dtype, mesh, devices[0].platform, memory)
+    return fitted, on_devices(mesh, devices)
 
 
 def choose_engine_mesh(
@@ -46,10 +45,9 @@ def choose_engine_mesh(
     """
     given = given_sizes(config) | {"context": 1}  # a pass has no row to split
     divisors = [size for size in range(1, count + 1) if count % size == 0]
+    choices = ([given[axis]] if given[axis] else divisors for axis in ("expert", "tensor"))
     meshes = []
-    for expert, tensor in itertools.product(
-        *([given[x]] if given[x] else divisors for x in ("expert", "tensor"))
-    ):
+    for expert, tensor in itertools.product(*choices):
         data = given["data"] or max(count // (expert * tensor), 1)
         sizes = {"data": data, "expert": expert, "context": 1, "tensor": tensor}
         if not refusal(model, sizes, count):

@@ -239,9 +239,8 @@ class Learner:
                     window.rows,
                 )
                 grads, own = self._accumulate(self.state.params, grads, window._replace(rows=rows))
-                sums.append(
-                    jax.device_get(own)
-                )  # which waits, so that one window at a time is on the devices
+                # This waits, so that one window at a time is on the devices.
+                sums.append(jax.device_get(own))
         return grads, functools.reduce(functools.partial(combine, xp=np), sums)
 
     def update(self, grads: Params, sums: Metrics, sampled_tokens: np.ndarray) -> dict[str, float]:

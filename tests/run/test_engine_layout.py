@@ -26,7 +26,9 @@ def mesh_for(settings, gib, **given):
     ],
 )
 def test_the_fewest_devices_share_a_copy_and_none_gathers_weights(settings, gib, given, expected):
-    assert {axis: size for axis, size in mesh_for(settings, gib, **given).shape.items() if size > 1} == expected
+    assert {
+        axis: size for axis, size in mesh_for(settings, gib, **given).shape.items() if size > 1
+    } == expected
 
 
 def test_a_given_size_that_cannot_work_is_refused():

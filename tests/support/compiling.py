@@ -17,3 +17,9 @@ def compilations():
         yield names
     finally:
         jax.monitoring.unregister_event_duration_listener(listen)
+
+
+def imagined_mesh(platform, **sizes):
+    """A mesh of accelerators that are not here. It serves to lower a program, and not to compile one."""
+    device = AbstractDevice({"tpu": "TPU v5", "gpu": "NVIDIA H100 80GB HBM3"}[platform], 1, platform)
+    return AbstractMesh(tuple(sizes.get(axis, 1) for axis in AXES), AXES, abstract_device=device)

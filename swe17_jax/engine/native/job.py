@@ -12,9 +12,8 @@ class Job:
     def __init__(self, request: Request) -> None:
         self.request = request
         self.draft: list[int] = []  # a guess at the next tokens
-        self.routed = (
-            0  # the position up to which the experts are in `routing`, or went to an earlier request
-        )
+        # Up to this position, the experts are in `routing` or went to an earlier request.
+        self.routed = 0
         self.routing: list[np.ndarray] = []
         self._tokens = np.empty(len(request.prompt) + request.max_tokens, np.int32)
         self._tokens[: len(request.prompt)] = request.prompt

@@ -46,7 +46,7 @@ class PagePool:
         return len(self._free) + len(self._cached)
 
     def open(self, tokens: np.ndarray) -> Context:
-        """Starts a context with the cached full pages of its prefix. The last token is always left to feed."""
+        """Starts a context with the cached full pages of its prefix. Its last token is left to feed."""
         context = Context(tokens, self._epoch)
         while (end := context.fed + self._size) < len(tokens):
             name = self._name(context, end)
@@ -58,7 +58,7 @@ class PagePool:
         return context
 
     def borrow_last_page(self, context: Context) -> int | None:
-        """Finds a page that ends a newly opened context, but for its last token. It is held until `copied`."""
+        """Finds a page that ends a new context, but for its last token. It is held until `copied`."""
         end = len(context.tokens) - 1
         if not 0 < end - context.fed < self._size or not self.available:
             return None
@@ -82,7 +82,7 @@ class PagePool:
         return True
 
     def shrink(self, context: Context, length: int) -> None:
-        """Takes back the pages beyond `length` tokens. The last go first, so a prefix stays cached longest."""
+        """Takes back the pages beyond `length` tokens. The last go first, so a prefix is cached longest."""
         while len(context.pages) > -(-length // self._size):
             self.let_go(context.pages.pop())
 

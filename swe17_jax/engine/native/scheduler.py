@@ -1,11 +1,11 @@
 """Continuous batching for one shard of the cache: which tokens go into the next pass. It touches no device.
 
-A job is queued, and then running. When it ends, its context waits with its pages until the episode's next turn.
+A job is queued, and then running. When it ends, its context waits with its pages for the episode's next turn.
 Running jobs are served in the order of their admission. Each that decodes takes one token of the pass, the
 newest takes as much of its prompt as fits, and drafts get what is left.
 
-When pages run short, cached prefixes go first, then the contexts that have waited longest, and then the newest
-running jobs. Whatever loses its pages is computed again, so no request fails for lack of them.
+When pages run short, cached prefixes go first, then the contexts that have waited longest, and then the
+newest running jobs. Whatever loses its pages is computed again, so no request fails for lack of them.
 """
 
 from collections.abc import Collection, Hashable
@@ -93,7 +93,7 @@ class Scheduler:
             budget -= self._feed(job, budget) if not self._awaits_copy(job) else 0
         for job in self._runs:
             budget -= self._add_draft(job, budget)
-        # Contexts that share pages become neighbours, so that a kernel can read those pages once for them all.
+        # Contexts that share pages become neighbours, so that a kernel can read each page once for all.
         self._runs = dict(sorted(self._runs.items(), key=lambda item: self._order(item[0])))
         return Pass(list(self._runs.values()), self._copies)
 

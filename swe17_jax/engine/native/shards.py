@@ -20,7 +20,7 @@ class Shards:
         return not any(scheduler.jobs for scheduler in self.schedulers)
 
     def submit(self, job: Job) -> None:
-        """Queues a job where its context waits. A new one joins its group, unless that shard is far busier."""
+        """Queues a job where its context waits. A new one joins its group, unless that shard is too busy."""
         self._choose(job).submit(job)
 
     def release(self, name: Hashable) -> None:

@@ -1,6 +1,6 @@
 """The engine's device state and its jitted steps. Every shape is static.
 
-An array of a pass holds each shard's entries in turn: B is all shards' tokens, R their runs and D their draws.
+An array of a pass holds each shard's entries in turn: B is all the tokens, R the runs and D the draws.
 """
 
 import functools
@@ -38,10 +38,8 @@ class _Batch(NamedTuple):
 def _pack(parts: Sequence[Pass], sizes: Sizes, width: int) -> _Batch:
     """Lays out the shards' runs in arrays for a pass of this width."""
     runs, draws = (sizes.shards, min(width, sizes.slots)), (sizes.shards, sizes.draws_in(width))
-    tokens, table = (
-        np.zeros((sizes.shards, width), np.int32),
-        np.zeros((*runs, sizes.context_pages), np.int32),
-    )
+    tokens = np.zeros((sizes.shards, width), np.int32)
+    table = np.zeros((*runs, sizes.context_pages), np.int32)
     counts, lengths, room = np.zeros((3, *runs), np.int32)
     drawn, seeds = np.zeros(draws, np.int32), np.zeros(draws, "<u8")
     for shard, part in enumerate(parts):

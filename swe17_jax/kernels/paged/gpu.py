@@ -45,7 +45,7 @@ class GpuKernel(Kernel):
 
     @property
     def _block(self) -> int:
-        """The rows of a tile, and the most positions that it reads at once. Its sums must fit in registers."""
+        """The rows of a tile, and the most positions that it reads at once. Its sums must fit registers."""
         return 64 if self.value_size <= 128 else 32
 
     def prepare(self, runs: Runs, tokens: int) -> _Reads:

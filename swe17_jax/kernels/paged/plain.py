@@ -1,7 +1,7 @@
 """Paged attention in plain JAX: the reference for the other kernels, and what a CPU runs.
 
-The work is a list of visits. In a visit, some neighbouring tokens attend to one page that they all see. So the
-cost follows the live tokens, and neighbours that share a prefix, as a group does, read it once between them.
+The work is a list of visits. In a visit, some neighbouring tokens attend to one page that they all see. So
+the cost follows the live tokens, and neighbours that share a prefix, as a group does, read it only once.
 In shapes, V is the visits that are made at once, and W the tokens of one.
 """
 
@@ -101,7 +101,7 @@ def _visit(
     queries_THGC: tuple[jax.Array, ...],
     read_VHSC: list[jax.Array],
 ) -> _Softmax:
-    """Adds some visits to the softmax. A token sees its page up to offset `last`; one past the end is none."""
+    """Adds visits to the softmax. A token sees its page up to offset `last`. Tokens past the end pad."""
     scores_VHWGS = sum(
         _product(_take(q, token_VW).swapaxes(1, 2), x, 3)
         for q, x in zip(queries_THGC, read_VHSC, strict=False)
