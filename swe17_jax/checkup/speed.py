@@ -47,7 +47,7 @@ def measure_training() -> dict[str, Any]:
 
 
 def measure_decoding() -> dict[str, Any]:
-    """Times the second turn of contexts that share nothing. A pass must read the weights and every context."""
+    """Times the second turn of contexts that share nothing. A pass reads the weights and every context."""
     on_cpu = jax.default_backend() == "cpu"
     model, slots, length = (SMALL_WITH_EXPERTS, 2, 128) if on_cpu else (QWEN3_0_6B, 32, 2048)
     prompts = np.random.default_rng(0).integers(model.vocab_size, size=(slots, length - _REPLY - 1)).tolist()

@@ -3,7 +3,6 @@
 import jax
 import pytest
 
-from swe17_jax.distributed.sharding import make_mesh
 from swe17_jax.engine.config import EngineConfig
 from swe17_jax.engine.native import steps
 from swe17_jax.engine.native.passes import Sizes
@@ -11,6 +10,7 @@ from swe17_jax.engine.native.weights import abstract_weights
 from swe17_jax.model.config import read_config
 from swe17_jax.recipe.sampling import SamplingConfig
 from tests.support.checkpoints import SMALL_KIMI
+from tests.support.compiling import imagined_mesh
 from tests.support.published_shapes import QWEN3_8B
 
 
@@ -20,10 +20,10 @@ from tests.support.published_shapes import QWEN3_8B
     [("tpu", "tpu", "ragged_paged_attention_kernel"), ("gpu", "cuda", "paged_attention_by_tiles")],
 )
 def test_the_step_lowers_with_a_paged_kernel(settings, platform, target, kernel):
-    model, mesh = read_config(settings), make_mesh(data=4, tensor=2)
+    model, mesh = read_config(settings), imagined_mesh(platform, data=4, tensor=2)
     sizes = Sizes.of(EngineConfig(draft_tokens=3), 4096, 4, platform)
     weights = abstract_weights(model, "bfloat16", mesh)
     cache = steps.abstract_cache(model, sizes, "bfloat16", mesh, platform)
-    with jax.set_mesh(mesh):
+    with jax.sharding.use_abstract_mesh(mesh):
         for traced in steps.trace(model, SamplingConfig(), sizes, weights, cache).values():
             assert kernel in traced.lower(lowering_platforms=(target,)).as_text()

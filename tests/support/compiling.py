@@ -1,6 +1,9 @@
 import contextlib
 
 import jax.monitoring
+from jax.sharding import AbstractDevice, AbstractMesh
+
+from swe17_jax.distributed.sharding import AXES
 
 
 @contextlib.contextmanager

@@ -7,7 +7,7 @@ import pytest
 
 from swe17_jax.config import OptimizerConfig
 from swe17_jax.distributed.sharding import make_mesh
-from swe17_jax.kernels import attention
+from swe17_jax.kernels import attention, grouped_matmul
 from swe17_jax.model.config import read_config
 from swe17_jax.recipe.objective import Objective
 from swe17_jax.recipe.sampling import SamplingConfig
@@ -20,12 +20,15 @@ LENGTH = 4096
 
 
 @pytest.mark.parametrize(("platform", "kernel"), [("tpu", attention.TPU), ("cuda", attention.GPU)])
-def test_the_step_lowers_with_flash_attention_and_no_scores(platform, kernel):
+def test_the_step_lowers_with_flash_attention_and_no_scores(monkeypatch, platform, kernel):
+    if platform == "tpu":  # Hopper's kernels need the compiler, and tests/planning has it
+        monkeypatch.setattr(grouped_matmul, "kernel_for", lambda _: grouped_matmul.MEGABLOX)
     mesh, loss = make_mesh(expert=2, context=2, tensor=2), rl_loss(SamplingConfig(), Objective())
     optimizer = OptimizerConfig(remat="on", qk_clip=100)
     learner = Learner(optimizer, MODEL, loss, LENGTH, "bfloat16", mesh, kernel=kernel)
     with jax.set_mesh(mesh):
         text = "".join(x.lower(lowering_platforms=(platform,)).as_text() for x in learner.trace().values())
+    assert ("@tgmm" in text) == (platform == "tpu")
     calls = re.findall(r'name = "flash_attention_(\w+)_kernel"', text)
     assert sorted(calls) == ["forward", "forward", "keys", "queries"]  # the second forward is remat's
     shapes = {tuple(map(int, shape.split("x"))) for shape in re.findall(r"tensor<([\dx]+)x[a-z]", text)}
