@@ -19,14 +19,14 @@ import jax
 import jax.numpy as jnp
 import numpy as np
 import optax
+import tokenizers
 
 from experiments.bench.parts import Workload
-from experiments.bench.peers import protocol
+from experiments.bench.peers import agent_episodes, protocol
 from swe17_jax.model.transformer import muon_matrices, param_shapes
 from swe17_jax.recipe.objective import Objective, policy_loss
 from swe17_jax.records import Group, Request
 from swe17_jax.rollout.follower import Follower
-from swe17_jax.store import ledger
 from swe17_jax.store.folder import FolderStore
 from swe17_jax.store.groups import decode_group, encode_group
 from swe17_jax.sync import apply_delta, encode_delta
@@ -36,11 +36,26 @@ from swe17_jax.sync.publisher import Publisher
 from swe17_jax.sync.subscriber import Subscriber
 from swe17_jax.train.gradient import rl_loss
 from swe17_jax.train.packing import Example, pack
+from swe17_jax.train.step import make_examples
 from tests.long import codec_size
 
 Units = Iterator[dict[str, Any]]
 
 wait = asyncio.new_event_loop().run_until_complete
+
+_FUNCTION = """def merge_intervals(intervals):
+    ordered = sorted(intervals, key=lambda pair: pair[0])
+    merged = []
+    for start, end in ordered:
+        if start > end:
+            raise ValueError(f"an interval ends at {end}, before its start at {start}")
+        if merged and start <= merged[-1][1]:
+            previous_start, previous_end = merged.pop()
+            merged.append((previous_start, max(previous_end, end)))
+        else:
+            merged.append((start, end))
+    return merged
+"""
 
 
 class Laps(dict):
@@ -55,7 +70,7 @@ class Laps(dict):
 
 
 def _examples(groups: list[Group]) -> tuple[list[Example], int]:
-    return ledger.examples(groups, [group.scores for group in groups], Objective(), replay=True)
+    return make_examples(groups, [group.scores for group in groups], Objective(), replay=True)
 
 
 def step(work: Workload, optimizer: str, rounds: str = "1") -> Units:
@@ -123,6 +138,45 @@ def ten_turns(work: Workload, contexts: str) -> Units:
     yield {}
     for count in itertools.chain([1], itertools.repeat(turns)):  # one turn is enough to warm up
         yield {"sampled_tokens": wait(play(count))}
+
+
+def agents(work: Workload) -> Units:
+    """The cache is the default one, with room for a whole context in each slot."""
+    engine = work.engine(agent_episodes.SLOTS, agent_episodes.CONTEXT)
+    wait(engine.update(work.weights(), 0))
+
+    async def episode(seed: int, planned: agent_episodes.Episode) -> int:
+        tokens, sampled = tuple(planned.prompt), 0
+        for turn in planned.turns:
+            reply = (await engine.generate(Request(tokens, turn.reply, frozenset(), seed, seed))).tokens
+            tokens, sampled = (*tokens, *reply.tolist(), *turn.observation), sampled + len(reply)
+            await asyncio.sleep(turn.tool_s)
+        engine.release(seed)
+        return sampled
+
+    async def play(warm_up: bool) -> int:
+        await engine.switch(0)
+        return sum(
+            await asyncio.gather(*itertools.starmap(episode, enumerate(agent_episodes.episodes(warm_up))))
+        )
+
+    yield {}
+    for number in itertools.count():
+        yield {"sampled_tokens": wait(play(number == 0)), "cache_tokens": engine.sizes.cache_tokens}
+
+
+def copy(work: Workload, draft_tokens: str) -> Units:
+    """One sequence that writes a function again under another name."""
+    tokenizer = tokenizers.Tokenizer.from_file(f"{work.model}/tokenizer.json")
+    text = f"{_FUNCTION}\n\n# The same function, renamed.\ndef join_ranges(intervals):\n"
+    prompt = tuple(tokenizer.encode(text).ids)
+    length = len(tokenizer.encode(_FUNCTION.partition("\n")[2]).ids)
+    engine = work.engine(1, 512, int(draft_tokens))
+    wait(engine.update(work.weights(), 0))
+    yield {}
+    for seed in itertools.count():
+        reply = wait(engine.generate(Request(prompt, length, frozenset(), seed))).tokens
+        yield {"sampled_tokens": len(reply), "reply": tokenizer.decode(reply.tolist())}
 
 
 def gradient(work: Workload) -> Units:

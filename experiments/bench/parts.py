@@ -74,8 +74,8 @@ class Workload:
         learner.start(self.params())
         return learner
 
-    def engine(self, slots: int = 0, context: int = 0) -> JaxEngine:
-        config = EngineConfig(slots or len(self.prompts) * self.samples)
+    def engine(self, slots: int = 0, context: int = 0, draft_tokens: int = 0) -> JaxEngine:
+        config = EngineConfig(slots or len(self.prompts) * self.samples, draft_tokens=draft_tokens)
         return JaxEngine(
             config, self.shape, self.config().sampling, context or self.context, self.dtype, self.mesh
         )

@@ -1,12 +1,14 @@
-"""Worker: one batch sampled by vLLM's offline engine."""
+"""Worker: one batch, or with the argument `agents` those episodes, sampled by vLLM's offline engine."""
 
 import json
 import os
+import sys
 import time
 from importlib.metadata import version
 from pathlib import Path
 from typing import Any
 
+import agent_episodes
 import protocol
 
 os.environ.update(
@@ -32,11 +34,53 @@ def cache_bytes(work: dict[str, Any], sequences: int, length: int) -> int:
     return (sequences + 1) * -(-length // BLOCK) * BLOCK * token
 
 
+def sampling(work: dict[str, Any], samples: int, tokens: int) -> vllm.SamplingParams:
+    return vllm.SamplingParams(
+        n=samples,
+        max_tokens=tokens,
+        temperature=work["temperature"],
+        top_p=work["top_p"],  # No top_k: the CPU sampler sorts the whole vocabulary either way.
+        ignore_eos=True,
+        detokenize=False,
+        output_kind=vllm.sampling_params.RequestOutputKind.FINAL_ONLY,
+    )
+
+
+def one_batch(llm: vllm.LLM, work: dict[str, Any], warm_up: bool) -> int:
+    prompts = [{"prompt_token_ids": ids} for ids in work["prompts"]]
+    requests = llm.generate(prompts, sampling(work, work["samples"], work["tokens"]), use_tqdm=False)
+    return sum(len(output.token_ids) for request in requests for output in request.outputs)
+
+
+def agents(llm: vllm.LLM, work: dict[str, Any], warm_up: bool) -> int:
+    """Between two of the engine's steps, each episode whose tool has answered sends its next turn."""
+    engine, episodes, sampled = llm.llm_engine, agent_episodes.episodes(warm_up), 0
+    contexts = [list(episode.prompt) for episode in episodes]
+    due = dict.fromkeys(range(len(episodes)), 0.0)
+    while due or engine.has_unfinished_requests():
+        for number in [number for number, at in due.items() if at <= time.perf_counter()]:
+            del due[number]
+            if turns := episodes[number].turns:
+                prompt = {"prompt_token_ids": list(contexts[number])}
+                engine.add_request(f"{number} {len(turns)}", prompt, sampling(work, 1, turns[0].reply))
+        if not engine.has_unfinished_requests():
+            time.sleep(0.001)
+            continue
+        for request in engine.step():
+            number, reply = int(request.request_id.split()[0]), request.outputs[0].token_ids
+            turn, sampled = episodes[number].turns.pop(0), sampled + len(reply)
+            contexts[number] += [*reply, *turn.observation]
+            due[number] = time.perf_counter() + turn.tool_s
+    return sampled
+
+
 def main() -> None:
     start = time.perf_counter()
-    work = protocol.workload()
+    work, play = protocol.workload(), one_batch
     sequences = len(work["prompts"]) * work["samples"]
     length = len(work["prompts"][0]) + work["tokens"]
+    if sys.argv[3:] == ["agents"]:
+        play, sequences, length = agents, agent_episodes.SLOTS, agent_episodes.CONTEXT
     settings = {
         # On a CPU the eager path already runs fused kernels and oneDNN's packed matmuls.
         "enforce_eager": not torch.accelerator.is_available(),
@@ -44,28 +88,19 @@ def main() -> None:
         "block_size": BLOCK,
         "max_model_len": length,
         "max_num_seqs": sequences,
-        "max_num_batched_tokens": sequences * length,  # One prefill pass.
+        "max_num_batched_tokens": min(sequences * length, 4096),  # The batch is one prefill pass.
         "kv_cache_memory_bytes": cache_bytes(work, sequences, length),
     }
     engine = vllm.LLM(work["model"], dtype=work["dtype"], **settings)
-    sampling = vllm.SamplingParams(
-        n=work["samples"],
-        max_tokens=work["tokens"],
-        temperature=work["temperature"],
-        top_p=work["top_p"],  # No top_k: the CPU sampler sorts the whole vocabulary either way.
-        ignore_eos=True,
-        detokenize=False,
-    )
-    prompts = [{"prompt_token_ids": ids} for ids in work["prompts"]]
 
-    def generate() -> int:
-        requests = engine.generate(prompts, sampling, use_tqdm=False)
+    def generate(warm_up: bool = False) -> int:
+        sampled = play(engine, work, warm_up)
         if not engine.reset_prefix_cache():
             raise RuntimeError("vLLM kept its prefix cache, so the next turn would skip the prefill")
-        return sum(len(output.token_ids) for request in requests for output in request.outputs)
+        return sampled
 
     ready = time.perf_counter()
-    generate()
+    generate(warm_up=True)
     protocol.report(
         setup_s=ready - start,
         warmup_s=time.perf_counter() - ready,
