@@ -19,7 +19,7 @@ What each row times:
 - Tunix: its GRPO learner with two prompts a pass, and no reference model or rematerialisation.
 - Generation: we record kept-sets, and the peers do not. transformers uses SDPA and top-k 64. vLLM uses prefix
   caching in eager mode; its compiled mode has not been tried.
-- Agents: 3 groups of 8 episodes with 16 slots. Prompts of 200, 700 and 1,500 tokens share a preamble, and each
+- Agents: 3 groups of 8 episodes, in 16 slots. Prompts of 200, 700 and 1,500 tokens share a preamble. An
   episode has 2 to 12 turns of uneven replies, observations and tool delays. Both engines have the same cache.
 - Drafts: one sequence copies a function under another name, with up to 7 draft tokens and with none.
 - Ten turns: 16 episodes, in which each turn samples 32 tokens and gets an observation of 32.

@@ -1,18 +1,6 @@
 """Each codec's size and speed against plain XOR + zstd level 1, on synthetic bfloat16 updates.
 
 python -m tests.long.codec_size experiments/results/codec_size.json
-
-docs/results.md scales these speeds to 2 TB of bfloat16. That is arithmetic, not a measurement. It assumes 64
-machines for the trainer and 16 for each host, links of 10 Gbit/s and 150 ms, and `xor` deltas of 0.45%:
-
-    encoding and upload, overlapped     8 s    1.95 GB/s on each of 128 threads
-    noticing and download              12 s    a poll, then 64 transfers of 2 MiB at once
-    verifying and patching             27 s    4.68 GB/s on one thread of each machine
-    from the step to the engine        47 s    with `ulp`, 330 s
-
-The pause of 8 s scales slow_link.py's 0.11 s for 5.1 million changed weights to 390 million a machine. It is
-the least certain figure, since it was timed on a CPU. An update would be 4,300 writes and, to three hosts,
-13,000 reads. A new GCS bucket starts at about 1,000 writes and 5,000 reads a second.
 """
 
 import json

@@ -1,7 +1,7 @@
 """The agent-shaped workload, which every contender plays. Standard library only.
 
-Groups of 8 share a prompt, and all prompts share a preamble. Lengths and delays come from one seed. The replies
-are whatever the contender samples, and they stay in the context.
+Groups of 8 share a prompt, and all prompts share a preamble. Lengths and delays come from one seed. The
+replies are whatever the contender samples, and they stay in the context.
 """
 
 import random
