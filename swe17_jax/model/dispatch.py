@@ -77,10 +77,6 @@ def dispatch(
     # Devices that have the same tokens, as in a prefill of one row, each send a share of them.
     sharers = tuple(name for name in (*by_expert, *by_channel) if name not in by_token)
 
-    def whole(matrix: jax.Array, axes: tuple[str, ...], place: Any) -> jax.Array:
-        axis = axes.index("embed")
-        return _gather(matrix, mesh_axes(place[axis]), axis)
-
     def local(arrays: tuple[jax.Array, ...], matrices: Matrices) -> jax.Array:
         rows, length, width = arrays[0].shape
         x_ND, chosen_NK, weights_NK = (
@@ -88,7 +84,7 @@ def dispatch(
             for x, padding in zip(arrays, (0, -1, 0), strict=True)
         )
         rounds = plan_rounds(*chosen_NK.shape, width, by_expert, by_channel)
-        y_ND = _all_rounds(rounds, x_ND, chosen_NK, weights_NK, tuple(map(whole, matrices, AXES, places)))
+        y_ND = _all_rounds(rounds, x_ND, chosen_NK, weights_NK, tuple(map(_whole, matrices, AXES, places)))
         return _gather(y_ND, sharers)[: rows * length].reshape(rows, length, width)
 
     arrays = x_BTD, chosen_BTK.astype(jnp.int32), weights_BTK.astype(jnp.float32)
@@ -99,8 +95,19 @@ def _size(names: tuple[str, ...]) -> int:
     return math.prod(jax.lax.axis_size(name) for name in names)
 
 
-def _gather(x: jax.Array, names: tuple[str, ...], axis: int = 0) -> jax.Array:
-    return jax.lax.all_gather(x, names, axis=axis, tiled=True) if names else x
+def _gather(x: jax.Array, names: tuple[str, ...]) -> jax.Array:
+    return jax.lax.all_gather(x, names, tiled=True) if names else x
+
+
+def _whole(matrix: jax.Array, axes: tuple[str, ...], place: Any) -> jax.Array:
+    """Gathers the channels that FSDP has split.
+
+    A GPU wants the gathered axis first in memory. If that were one of the matrix's own, XLA would hold a
+    transposed copy of every layer's experts, or of their gradient.
+    """
+    axis = axes.index("embed")
+    parts = _gather(matrix[None], mesh_axes(place[axis]))
+    return jax.lax.collapse(jnp.moveaxis(parts, 0, axis), axis, axis + 2)
 
 
 def _share(x: jax.Array, names: tuple[str, ...], padding: int) -> jax.Array:

@@ -1,6 +1,6 @@
 """Estimates the memory that the trainer needs on one accelerator, without compiling anything.
 
-The arrays that it holds are counted exactly. The temporaries are a formula, whose factors were fitted to what
+The arrays that it holds are counted exactly. The temporaries are a rough formula, set a little above what
 XLA's GPU compiler allocates; `experiments/measurements/plans.py` compares the two.
 """
 
@@ -11,6 +11,7 @@ from typing import Any
 
 import jax
 import jax.numpy as jnp
+from flax.traverse_util import flatten_dict
 from jax.sharding import AbstractMesh
 from jax.typing import DTypeLike
 
@@ -22,6 +23,8 @@ from swe17_jax.train.learner import row_length
 from swe17_jax.train.packing import pack
 
 Spent = dict[str, int]  # bytes on one chip, by purpose
+
+_GAPS = 1.2  # XLA cannot lay its buffers end to end, and starts some transfers early
 
 
 @dataclasses.dataclass(frozen=True)
@@ -60,9 +63,13 @@ def training_memory(model: ModelConfig, workload: Workload, mesh: AbstractMesh) 
     }
     rows, length = workload.rows(model)
     batch = rows * _row_bytes(length, model.routing_shape, workload.kept_per_token)
+    # Under FSDP, XLA sums a transposed copy of the gradient, for all but the experts.
+    others = (x for path, x in flatten_dict(parts).items() if not path[-1].startswith("expert_"))
+    copy = sum(others) if ways(mesh, "embed") > 1 else 0
+    temporaries = int(_GAPS * (copy + _gradient_temporaries(model, workload, mesh)))
     return {
-        "train": held | {"batch": batch, "temporaries": _gradient_temporaries(model, workload, mesh)},
-        "update": held | {"temporaries": 3 * max(sizes) if is_muon else max(sizes)},
+        "train": held | {"batch": batch, "temporaries": temporaries},
+        "update": held | {"temporaries": 2 * max(sizes) if is_muon else max(sizes)},
     }
 
 

@@ -42,6 +42,8 @@ def test_the_trainer_has_no_scores_no_loop_over_experts_and_only_library_matmuls
     assert 2 in train["loops"] and not {EXPERTS, EXPERTS // 2} & train["loops"]
     assert set(train["kernels"]) == {"__cublas$lt$matmul", "__gpu$xla.gpu.triton", "mosaic_gpu_v2"}
     assert set(programs["update"]["kernels"]) == {"__cublas$lt$matmul"}
+    # A transposed copy of the experts' gradient would have the axis that FSDP splits first.
+    assert (MODEL["hidden_size"] // 4, 2, EXPERTS // 2, 384) not in train["shapes"]
     assert any("all-to-all" in kind for kind in result["collective_bytes"]["train"])
 
 

@@ -17,6 +17,8 @@ import numpy as np
 import pytest
 from tensorboardX.proto.event_pb2 import Event
 
+from swe17_jax.commands.export import ExportConfig
+from swe17_jax.commands.export import export as export_run
 from swe17_jax.distributed.config import DeviceConfig
 from swe17_jax.errors import InputError
 from swe17_jax.model import load_model
@@ -171,10 +173,10 @@ def test_in_lockstep_a_seed_fixes_every_digest_through_stops_and_kills(short, tm
 
 
 def test_a_model_larger_than_memory_is_fetched_and_exported_a_layer_at_a_time(trained, tmp_path, monkeypatch):
-    export.export(export.ExportConfig(str(trained.folder), str(tmp_path / "whole")))
+    export_run(ExportConfig(str(trained.folder), str(tmp_path / "whole")))
     monkeypatch.setattr(export, "ONE_FILE", 0)
     monkeypatch.setattr("swe17_jax.commands.export.host_memory", lambda: 0)
-    export.export(export.ExportConfig(str(trained.folder), str(tmp_path / "layers")))
+    export_run(ExportConfig(str(trained.folder), str(tmp_path / "layers")))
     assert len(list(tmp_path.glob("layers/*.safetensors"))) == 4
     jax.tree.map(
         np.testing.assert_array_equal, *(load_model(tmp_path / x).params for x in ("whole", "layers"))
