@@ -33,7 +33,8 @@ def test_a_plan_counts_what_each_chip_holds(tmp_path):
         2 * parameters,  # each chip has a copy, so that none is gathered
     )
     assert (decode["cache"], result["cache_tokens"]) == (64 / 8 * 2 * 512 * 8 * 2 * 2, 64 * 512)
-    assert result["max_cache_tokens"] == pytest.approx(8 * 0.9 * 15.75 * 2**30 / (2 * 8 * 2 * 2), rel=0.001)
+    token = 2 * 2 * 128 * 2  # a TPU pads each of the two keys and two values to 128 numbers
+    assert result["max_cache_tokens"] == pytest.approx(8 * 0.9 * 15.75 * 2**30 / token, rel=0.001)
     assert (result["microbatch_tokens"], result["kept_capacity"]) == (8 * 512, 3 * 512)
     assert result["fits"] and result["bytes_per_chip"] >= sum(train.values()) > train["temporaries"] > 0
     assert "Fits: " in describe(result) and not result["estimate"]

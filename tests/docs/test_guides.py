@@ -30,7 +30,7 @@ NOT_RUN = {
     ("first-run.md", "sudo apt-get install"): "installs packages",
     ("guides/many-machines.md", "gcloud storage buckets create"): "needs Google Cloud",
     ("guides/many-machines.md", "pip install '.[cuda-plan]'"): "needs both compilers, and the hub",
-    ("guides/many-machines.md", "swe17 export --run_dir=gs://"): "needs a bucket and a vLLM server",
+    ("guides/many-machines.md", "# On the server's machine"): "needs a bucket and a vLLM server",
     ("guides/benchmark.md", "swe17 tasks import --input=swe-bench"): "needs SWE-bench's images",
 }
 

@@ -23,14 +23,34 @@ SIZES = {
 }
 
 
+def complete_the_interpreter(monkeypatch):
+    """Before JAX 0.11, Mosaic GPU's interpreter lacks a hint and cannot multiply by a transposed block."""
+    from jax.experimental import pallas
+    from jax.experimental.pallas import mosaic_gpu
+
+    multiply = mosaic_gpu.wgmma
+
+    def wgmma(accumulator, *operands):
+        values = [each if isinstance(each, jax.Array) else each[...] for each in operands]
+
+        def through_copies(a, b):
+            a[...], b[...] = values
+            multiply(accumulator, a, b)
+
+        pallas.run_scoped(through_copies, *(mosaic_gpu.SMEM(x.shape, x.dtype) for x in values))
+
+    monkeypatch.setattr(mosaic_gpu, "layout_cast", lambda x, layout: x)
+    monkeypatch.setattr(mosaic_gpu, "transpose_ref", lambda ref, order: ref[...].transpose(order))
+    monkeypatch.setattr(mosaic_gpu, "wgmma", wgmma)
+
+
 @contextlib.contextmanager
 def interpreted(kernel, monkeypatch):
     if kernel == HOPPER:
         from jax._src.pallas.mosaic_gpu.interpret.params import force_gpu_interpret_mode  # public from 0.11
-        from jax.experimental.pallas import mosaic_gpu
 
-        if jax.__version_info__ < (0, 11):  # its interpreter lacks this hint, which changes no value
-            monkeypatch.setattr(mosaic_gpu, "layout_cast", lambda x, layout: x)
+        if jax.__version_info__ < (0, 11):
+            complete_the_interpreter(monkeypatch)
         with force_gpu_interpret_mode():
             yield
     else:

@@ -10,7 +10,7 @@ from swe17_jax.recipe import Objective
 from swe17_jax.recipe.objective import LossConfig
 from swe17_jax.run import preset, run
 from swe17_jax.run.plugin import load_objective
-from swe17_jax.store import ledger
+from swe17_jax.train.step import make_examples
 from tests.support.groups import group
 
 ROOT = Path(__file__).parents[2]
@@ -55,7 +55,7 @@ def test_a_slip_is_named_before_anything_is_written(name, cause, tmp_path):
 
 def test_advantages_that_are_not_finite_are_refused():
     with pytest.raises(InputError, match=r"Unstable.advantages gave \[ 1. inf\]"):
-        ledger.examples([group([1.0, 0.0])], [[1.0, 0.0]], Unstable(), True)
+        make_examples([group([1.0, 0.0])], [[1.0, 0.0]], Unstable(), True)
 
 
 def test_the_example_is_grpo():
