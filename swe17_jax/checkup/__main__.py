@@ -23,7 +23,7 @@ def _run(name: str, platform: str, sandbox: str, seconds: float) -> dict[str, An
     environment = os.environ | {"JAX_PLATFORMS": _BACKENDS[platform]}
     with tempfile.TemporaryDirectory() as folder:
         answer = Path(folder, "answer.json")
-        command = [sys.executable, "-m", "swe17_jax.checkup.worker", name, sandbox, str(answer)]
+        command = [sys.executable, "-m", "swe17_jax.checkup.worker", name, platform, sandbox, str(answer)]
         try:
             status = subprocess.run(command, env=environment, timeout=seconds).returncode
         except subprocess.TimeoutExpired:

@@ -1,4 +1,4 @@
-"""Runs one check, and writes its result: `python -m swe17_jax.checkup.worker NAME SANDBOX OUT.json`."""
+"""Runs one check, and writes its result: `python -m swe17_jax.checkup.worker NAME PLATFORM SANDBOX OUT`."""
 
 import json
 import sys
@@ -14,8 +14,10 @@ from swe17_jax.checkup import kernels, speed, step
 from swe17_jax.run import preset, run
 
 
-def check_device() -> dict[str, Any]:
-    """Fails if the back end does not start."""
+def check_device(platform: str) -> dict[str, Any]:
+    """Fails if the back end does not start. On a machine with no GPU, JAX would take the CPU in silence."""
+    if jax.default_backend() != platform:
+        return {"ok": False, "error": f"JAX finds no {platform.upper()} on this machine"}
     return {
         "ok": True,
         "kind": jax.devices()[0].device_kind,
@@ -31,10 +33,10 @@ def check_tiny(sandbox: str) -> dict[str, Any]:
     return {"ok": rows[-1]["eval/gain/low"] > 0, "pass@1": [rows[i]["eval/pass@1"] for i in (0, -1)]}
 
 
-def main(name: str, sandbox: str, out: str) -> None:
+def main(name: str, platform: str, sandbox: str, out: str) -> None:
     """An error becomes the check's result."""
     checks: dict[str, Callable[[], dict[str, Any]]] = {
-        "device": check_device,
+        "device": lambda: check_device(platform),
         "kernels": kernels.check_kernels,
         "step": step.check_step,
         "training_speed": speed.measure_training,

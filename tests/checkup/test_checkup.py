@@ -1,6 +1,7 @@
 """The checks for an accelerator, at a CPU's toy sizes. Each must be able to fail."""
 
 import json
+import re
 
 import jax
 import pytest
@@ -22,13 +23,13 @@ def test_the_checks_pass_and_write_their_figures(tmp_path):
 
 
 @pytest.mark.parametrize(
-    ("arguments", "cause"), [(["gpu"], "cuda"), (["cpu", "--minutes=0"], "raise --minutes")]
+    ("arguments", "cause"), [(["gpu"], "no GPU|cuda"), (["cpu", "--minutes=0"], "raise --minutes")]
 )
 def test_without_a_device_or_time_it_stops_and_says_why(tmp_path, monkeypatch, arguments, cause):
     monkeypatch.setenv("CUDA_VISIBLE_DEVICES", "")
     assert main([*arguments, f"--out={tmp_path / 'out.json'}"]) == 1
     (result,) = json.loads((tmp_path / "out.json").read_text()).values()
-    assert cause in result["error"]
+    assert re.search(cause, result["error"])
 
 
 def test_a_wrong_kernel_and_a_broken_one_are_both_reported(monkeypatch):
