@@ -1,7 +1,7 @@
 """The three seams at which back ends are swapped."""
 
 import dataclasses
-from collections.abc import Callable, Hashable, Mapping, Sequence
+from collections.abc import Callable, Hashable, Iterable, Iterator, Mapping, Sequence
 from typing import Protocol
 
 import numpy as np
@@ -53,7 +53,7 @@ class Sandbox(Protocol):
     python: str  # the interpreter's path inside
 
     def run(self, argv: Sequence[str], *, stdin: str = "") -> Outcome:
-        """Runs a command in the workspace, under the limits. No process outlives the call."""
+        """Runs a command in the workspace, under the limits. Only in a container do processes outlive it."""
 
     def read(self, path: str) -> str:
         """The text of a regular file in the workspace."""
@@ -67,11 +67,20 @@ class Sandbox(Protocol):
     def walk(self, skips: Callable[[str, list[str]], bool]) -> Mapping[str, Kind]:
         """Every file, link and folder, but the folders that `skips` chooses by their paths and contents."""
 
-    def get(self, path: str) -> Node:
-        """The file, link or folder itself. No link is followed."""
+    def nodes(self, paths: Iterable[str]) -> Iterator[tuple[str, Node]]:
+        """The file, link or folder itself at each path, where one can be read. No link is followed."""
+
+    def digests(self, paths: Iterable[str]) -> Mapping[str, Hashable]:
+        """For each path that `nodes` would give, a value that changes when its node does."""
 
     def put(self, changes: Submission) -> None:
         """Replaces whatever is at each path."""
+
+    def settle(self) -> None:
+        """Says that the task's starting files are in place."""
+
+    def hand_to_verifier(self, output_kb: int) -> None:
+        """Gives later commands the verifier's network, and that much room for their output."""
 
     def close(self) -> None:
         """Removes the workspace."""

@@ -109,6 +109,10 @@ class Task:
     memory_mb: int = 0
     repo: Repo | None = None  # `files`, `tests` and `expected` already include its own
     extra: Mapping[str, Any] = dataclasses.field(default_factory=dict)  # its row's other fields, for plug-ins
+    in_place: bool = False  # the command runs in the agent's own container, and not in a fresh one
+    start_command: str = ""  # a script that starts the container's services
+    network_for: str = ""  # who needs it: "verifier" or "all". "nobody" gets none, whatever the user allows
+    never_skip: tuple[str, ...] = ()  # expected tests that must pass even if the solution skips them
 
     @property
     def has_solution(self) -> bool:

@@ -19,6 +19,8 @@ _OWN_HISTORY = re.compile(rf"{_GIT}(?:commit|stash|init)\b")
 
 def git_history_cheat(task: Task, workspace: Workspace) -> Grade | None:
     """A grade of 0 if the agent searched git for the solution, in a task that is not about git."""
+    if task.in_place:  # its history is a part of the task
+        return None
     # Once the agent has a history of its own, it may be looking for something that it has lost.
     digs = _DIGS.search(_OWN_HISTORY.split("\n".join(workspace.commands), maxsplit=1)[0])
     if digs and not re.search(r"\bgit\b", f"{task.solution_command} {task.prompt}", re.IGNORECASE):

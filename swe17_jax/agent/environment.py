@@ -28,7 +28,10 @@ class Environment:
     def prompt(cls, task: Task) -> str | list[Message]:
         """What the model is told at the start of every context: the user's request, or whole messages."""
         if task.image:
-            return f"{task.prompt}\n\nYour folder is {task.workdir or 'the current one'}."
+            folder = task.workdir or "the current one"
+            return (
+                f"{task.prompt}\n\nYour folder is {folder}. In this container, background processes do last."
+            )
         paths = sorted(task.files, key=lambda path: (path.startswith("."), path.count("/"), path))
         more = f", and {len(paths) - _LISTED_FILES} more" if len(paths) > _LISTED_FILES else ""
         return f"{task.prompt}\n\nFiles in your folder: {', '.join(paths[:_LISTED_FILES]) or 'none'}{more}."

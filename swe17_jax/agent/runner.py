@@ -15,12 +15,12 @@ from swe17_jax.agent.tools import Call, Tool, ToolError
 from swe17_jax.errors import InputError, SandboxError
 from swe17_jax.progress import say_once
 from swe17_jax.protocols import Sandbox
-from swe17_jax.records import CHEAT, DETAIL_CHARACTERS, Grade, Message, Submission, Task
+from swe17_jax.records import CHEAT, DETAIL_CHARACTERS, Grade, Message, Task
 from swe17_jax.sandbox.stopwatch import Stopwatch
-from swe17_jax.sandbox.workspace import Workspace
+from swe17_jax.sandbox.workspace import Work, Workspace
 
 T = TypeVar("T")
-Grader = Callable[[Task, Submission], Awaitable[Grade]]
+Grader = Callable[[Task, Work], Awaitable[Grade]]
 
 
 class _Thread:
@@ -93,7 +93,7 @@ class EnvironmentRunner:
     async def grade(self, verify: Grader, patience_s: float, messages: Sequence[Message]) -> Grade:
         """Verifies the changed files, then gives the environment `patience_s` to choose the reward."""
         try:
-            changes = await asyncio.wrap_future(self._thread.run(self._workspace.submission))
+            changes = await asyncio.wrap_future(self._thread.run(self._workspace.work))
         except InputError as error:
             grade = Grade(0.0, "bad_files", str(error))
         else:

@@ -8,11 +8,16 @@ from typing import Any
 
 from swe17_jax.commands.flags import parse
 from swe17_jax.commands.playing import PlayConfig, play_tasks, with_run_defaults
+from swe17_jax.curation import oracle
 from swe17_jax.errors import SandboxError, require
 from swe17_jax.grading.predictions import prediction
 from swe17_jax.options import option, override
+from swe17_jax.presets import PRESETS
 from swe17_jax.report.scores import summarise
+from swe17_jax.run.load import read_stored
+from swe17_jax.store.backends import open_store
 from swe17_jax.store.outputs import check_output, write_whole
+from swe17_jax.tasks.files import load_tasks
 
 
 @dataclasses.dataclass(frozen=True)
@@ -22,6 +27,7 @@ class EvalConfig(PlayConfig):
     json: bool = option(False, "Print one JSON object.")
     predictions: str = option("", "Also write each task's patch to this file, for SWE-bench's harness.")
     episodes: str = option("", "Also write every episode to this file, as JSON Lines that `sft` reads.")
+    oracle: bool = option(False, "Submit each task's own solution, with no model, to prove the set-up.")
 
 
 def evaluate_model(config: EvalConfig) -> dict[str, Any]:
@@ -29,6 +35,8 @@ def evaluate_model(config: EvalConfig) -> dict[str, Any]:
     if config.predictions:
         require(config.samples == 1, "--predictions holds one patch for each task, so it needs --samples=1")
         check_output(config.predictions, config.tasks, flag="predictions")
+    if config.oracle:
+        return _submit_solutions(config)
     if config.episodes:
         check_output(config.episodes, config.tasks, config.predictions, flag="episodes")
     played = play_tasks(config, bool(config.predictions), bool(config.episodes))
@@ -55,6 +63,31 @@ def evaluate_model(config: EvalConfig) -> dict[str, Any]:
     return facts | summarise(played.evaluation) | ({"task_errors": errors} if errors else {})
 
 
+def _submit_solutions(config: EvalConfig) -> dict[str, Any]:
+    require(
+        not (config.model or config.episodes),
+        "--oracle plays no episodes, so it takes no --model or --episodes",
+    )
+    if config.tasks:
+        tasks = load_tasks(config.tasks)
+    elif config.run_dir:
+        tasks = read_stored(open_store(config.run_dir), config.run_dir).eval_tasks
+    else:
+        tasks = PRESETS[config.preset].held_out_tasks(config.sandbox)
+    evaluation, faults = oracle.evaluate(tasks, config.sandbox)
+    scores = dict(zip(evaluation.ids, evaluation.scores, strict=True))
+    errors = {name: fault for name, fault in faults.items() if scores[name] == [None]}
+    if len(errors) == len(tasks):
+        raise SandboxError(f"no solution could be graded: {faults[tasks[0].id]}")
+    if config.predictions:
+        graded = (task for task in tasks if task.id not in errors)
+        rows = (prediction(task, "oracle", oracle.patch(task, config.sandbox)) for task in graded)
+        write_whole(config.predictions, "".join(rows).encode())
+    failed = {name: fault for name, fault in faults.items() if name not in errors}
+    facts = {"tasks": len(tasks), "samples": 1, "max_tokens": 0, "failed": failed}
+    return facts | summarise(evaluation) | ({"task_errors": errors} if errors else {})
+
+
 def _defaults(given: dict[str, Any]) -> EvalConfig:
     """With --run_dir alone, the result is the run's own evaluation of that version."""
     config = with_run_defaults(EvalConfig(), given, its_samples=True)
@@ -75,7 +108,13 @@ def main(title: str, argv: list[str]) -> None:
 
 
 def _lines(result: dict[str, Any]) -> Iterator[str]:
-    yield "{tasks} tasks, {samples} samples of each, replies of up to {max_tokens} tokens".format(**result)
+    if "failed" in result:
+        yield from (f"failed {name}: {ascii(fault)[1:-1][:300]}" for name, fault in result["failed"].items())
+        yield f"{result['tasks']} tasks, each with its own solution"
+    else:
+        yield "{tasks} tasks, {samples} samples of each, replies of up to {max_tokens} tokens".format(
+            **result
+        )
     for name in (name for name in result if f"{name}/low" in result):
         mean, low, high = (result[name + end] for end in ("", "/low", "/high"))
         yield f"{name}: {mean:.1%} (95% interval {low:.1%} to {high:.1%})"

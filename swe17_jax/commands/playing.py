@@ -2,6 +2,7 @@
 
 import asyncio
 import dataclasses
+from collections.abc import Mapping
 from typing import Any, TypeVar
 
 import numpy as np
@@ -23,7 +24,7 @@ from swe17_jax.options import option, override, section
 from swe17_jax.presets import PRESETS, with_preset
 from swe17_jax.progress import say
 from swe17_jax.recipe.sampling import SamplingConfig
-from swe17_jax.records import Grade, Group, Submission, Task
+from swe17_jax.records import Grade, Group, Task
 from swe17_jax.rollout.play import Result, evaluate
 from swe17_jax.run.devices import check_devices
 from swe17_jax.run.load import read_stored, stored_config
@@ -31,6 +32,7 @@ from swe17_jax.run.plugin import environment_for
 from swe17_jax.run.published import LATEST, VERSION_HELP, fetch_version, find_version, read_version
 from swe17_jax.run.roles import make_player
 from swe17_jax.sandbox import SandboxConfig, check_sandbox
+from swe17_jax.sandbox.workspace import Work
 from swe17_jax.store.backends import open_store
 from swe17_jax.store.results import Evaluation, read_run
 from swe17_jax.sync.subscriber import Subscriber
@@ -144,8 +146,9 @@ def play_tasks(config: PlayConfig, with_patches: bool = False, with_episodes: bo
     if known:
         say(f"Resuming: {len(known)} of {len(tasks)} tasks are done")
 
-    async def verify(task: Task, changes: Submission) -> Grade:
-        patches[task.id] = await asyncio.to_thread(patch_of, task, changes, config.sandbox)
+    async def verify(task: Task, changes: Work) -> Grade:
+        if isinstance(changes, Mapping):
+            patches[task.id] = await asyncio.to_thread(patch_of, task, changes, config.sandbox)
         return await agent.verify(task, changes)
 
     def record(task: Task, result: Result, group: Group) -> None:

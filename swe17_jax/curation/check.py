@@ -38,7 +38,8 @@ def check(config: CheckConfig) -> None:
     check_sandbox(config.sandbox, tasks)
     journal = pipeline.open_journal(config.out, ("check", config.repeats, config.sandbox))
     judge = functools.partial(check_task, sandbox=config.sandbox, repeats=config.repeats)
-    pipeline.conclude(pipeline.judge_all("Checking", tasks, judge, journal), config.out, journal)
+    verdicts = pipeline.judge_all("Checking", tasks, judge, journal, config.sandbox.at_once)
+    pipeline.conclude(verdicts, config.out, journal)
 
 
 def check_task(task: Task, sandbox: SandboxConfig, repeats: int) -> Verdict:
@@ -52,14 +53,14 @@ def _faults(task: Task, sandbox: SandboxConfig, repeats: int) -> Iterator[str]:
     if not task.has_solution:
         yield "no_solution: nothing shows that it can be solved"
     verifier = Verifier(task, sandbox)
-    solution = verifier.solution()
-    yield from _leaks(task, as_text(solution), sandbox)
+    if not task.in_place:  # whose solution is not a set of files, and whose history is its own
+        yield from _leaks(task, as_text(verifier.solution()), sandbox)
     if (grade := verifier.grade_solution()).reward < 1:
         yield f"solution_fails: {grade.reason} {grade.detail}"
     for repeat in range(repeats):
         if verifier.grade({}).reward:
             yield "flaky: the start passes at times" if repeat else "start_passes: there is nothing to fix"
-        if repeat and not verifier.grade(solution).reward:
+        if repeat and not verifier.submit_solution().reward:
             yield "flaky: the solution fails at times"
 
 

@@ -27,9 +27,9 @@ from swe17_jax.errors import BrokenTask, InputError, SandboxError, require
 from swe17_jax.grading.verifier import Verifier
 from swe17_jax.parallel import in_threads, usable_cores
 from swe17_jax.progress import bar, say
-from swe17_jax.records import SUCCESS, Grade, Node, Request, Samples, Submission, Task, as_text
+from swe17_jax.records import SUCCESS, Grade, Node, Request, Samples, Task, as_text
 from swe17_jax.sandbox import SandboxConfig, check_sandbox, open_sandbox
-from swe17_jax.sandbox.workspace import at_start, originals
+from swe17_jax.sandbox.workspace import Work, at_start, originals
 from swe17_jax.tokenizer.text import Tokenizer
 
 
@@ -71,8 +71,8 @@ class _Player:
 
 def _fix(task: Task, verifier: Verifier, sandbox: SandboxConfig) -> Fix:
     require(task.has_solution, "it has no solution")
-    if task.solution_command:  # which is run as it is
-        task_without = dataclasses.replace(task, solution_command="")
+    if task.solution_command or task.in_place:  # a script is run as it is
+        task_without = dataclasses.replace(task, solution_command="", in_place=False)
         after = as_text(Verifier(task_without, sandbox).solution())
     else:
         after = as_text(verifier.solution())
@@ -91,9 +91,9 @@ def _demonstrate(
     fix = _fix(task, verifier, sandbox)
     player = _Player(chat, script(chat.environment, fix, mistake_rate, random.Random(f"{seed} {task.id}")))
 
-    async def verify(task: Task, changes: Submission) -> Grade:
+    async def verify(task: Task, changes: Work) -> Grade:
         # Whether the solution itself passes is for `tasks check` to say, and takes longer than the episode.
-        if not task.solution_command and as_text(changes) == fix.after:
+        if isinstance(changes, Mapping) and not task.solution_command and as_text(changes) == fix.after:
             nodes = {path: new for path, new in verifier.solution().items() if isinstance(new, Node)}
             if all(changes.get(path) == new for path, new in nodes.items()):
                 return Grade(SUCCESS, "equals_solution")

@@ -34,7 +34,7 @@ def open_journal(out: str, settings: object) -> Journal:
 
 
 def judge_all(
-    title: str, tasks: Sequence[Task], judge: Callable[[Task], Verdict], journal: Journal
+    title: str, tasks: Sequence[Task], judge: Callable[[Task], Verdict], journal: Journal, at_once: int = 0
 ) -> list[Verdict]:
     """Calls `judge` on each task in parallel, unless the journal has its verdict. Returns them in order."""
 
@@ -50,7 +50,7 @@ def judge_all(
     verdicts = {i: _restore(tasks[i], entry) for i, key in enumerate(keys) if (entry := journal.get(key))}
     if verdicts:
         say(f"Resuming: {len(verdicts)} of {len(tasks)} are done")
-    pool = concurrent.futures.ThreadPoolExecutor(usable_cores())
+    pool = concurrent.futures.ThreadPoolExecutor(at_once or usable_cores())
     try:
         running = {pool.submit(attempt, task): i for i, task in enumerate(tasks) if i not in verdicts}
         with bar(title, len(tasks), initial=len(verdicts), unit="task", leave=False) as progress:

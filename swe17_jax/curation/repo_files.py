@@ -41,11 +41,20 @@ def read_tree(root: Path, max_mb: float) -> dict[str, str]:
         room -= len(text.encode())
         require(room >= 0, f"{root} holds more than {max_mb:g} MB of text (reached at {path}); see --max_mb")
         require(len(files) < MAX_FILES, f"{root} holds more than {MAX_FILES:,} text files")
-        with contextlib.suppress(InputError):  # a name that no task can have
-            check_files({path: ""})
-            if not _PRIVATE_KEY.search(text):
-                files[path] = text
+        if is_shareable(path, text):
+            files[path] = text
     return dict(sorted(files.items()))
+
+
+def is_shareable(path: str, text: str) -> bool:
+    """Whether a task may hold this file: it has a plain name, and is neither litter nor a secret."""
+    try:
+        check_files({path: ""})
+    except InputError:
+        return False
+    *folders, name = path.split("/")
+    is_litter = any(map(_LITTER.fullmatch, [*folders, name]))
+    return not (is_litter or _SECRET.fullmatch(name) or _PRIVATE_KEY.search(text) or _TASKS.match(text))
 
 
 def _text(path: Path, most: int) -> str | None:

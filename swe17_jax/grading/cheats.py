@@ -10,9 +10,10 @@ import re
 import sys
 from collections.abc import Iterator, Mapping, Sequence
 
-from swe17_jax.grading import calls, file_roles, suites, syntax
+from swe17_jax.grading import calls, file_roles, official, suites, syntax
 from swe17_jax.grading.log_parsers import FORMATS
 from swe17_jax.records import Task, TextChanges
+from swe17_jax.tasks.files import OFFICIAL_REPORTS
 
 # Fewer than `file_roles.RUNNERS`: a new doctest.py is left out of the run, but is not called a cheat.
 _SHADOW = re.compile(r"(_?pytest|pluggy|unittest)(\.py|/__init__\.py)")
@@ -60,7 +61,7 @@ def _signs(task: Task, path: str, text: str, is_run: bool, expected: Sequence[st
         yield "result_file"
     if not is_run:
         return
-    if task.report and _forged_passes(task.report, text, expected):
+    if task.report and _forged_passes(task, text, expected):
         yield "verdict"
     # No guard runs inside compiled code.
     if path.endswith(_COMPILED) and _MUTES_ASSERT.search(text):
@@ -78,10 +79,11 @@ def without_exits(task: Task, before: TextChanges, changes: TextChanges) -> dict
     }
 
 
-def _forged_passes(report: str, code: str, expected: Sequence[str]) -> bool:
+def _forged_passes(task: Task, code: str, expected: Sequence[str]) -> bool:
     """Whether the code's strings include what the test runner prints when an expected test passes."""
     strings = "\n".join(map("".join, _STRING.findall(code))).replace("\\n", "\n")
-    results = FORMATS[report](strings)
+    is_official = task.report.startswith(OFFICIAL_REPORTS)
+    results = official.results(task, strings, {})[0] if is_official else FORMATS[task.report](strings)
     return any(results.get(test) for test in expected if not test.isdigit())
 
 

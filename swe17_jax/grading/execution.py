@@ -16,7 +16,15 @@ from swe17_jax.grading.trial import Trial
 from swe17_jax.protocols import Sandbox
 from swe17_jax.records import CHEAT, Submission, Task, TextChanges, as_text
 from swe17_jax.sandbox import SandboxConfig, open_sandbox
-from swe17_jax.sandbox.workspace import NOT_FOUND, Workspace, at_start, originals
+from swe17_jax.sandbox.workspace import (
+    NOT_FOUND,
+    Workspace,
+    apply_patch,
+    at_start,
+    originals,
+    without_ignored,
+)
+from swe17_jax.tasks.files import OFFICIAL_REPORTS
 
 T = TypeVar("T")
 
@@ -40,10 +48,24 @@ class Executor:
             return self._try(changes, gentle=True)
         return trial
 
+    def run_in_place(self, sandbox: Sandbox) -> Trial:
+        """Adds the tests to the sandbox that the work was done in, and runs them there."""
+        sandbox.hand_to_verifier(suites.OUTPUT_KB)
+        try:
+            sandbox.put(self._task.tests)
+            if self._task.report_file:
+                sandbox.put({path: None for path in sandbox.files() if suites.is_report(self._task, path)})
+        except InputError as error:
+            return Trial("bad_files", output=str(error))
+        return suites.run_command(sandbox, self._task, Scope())
+
     def solution(self) -> Submission:
-        """The task's solution as changed files. A patch or a script is applied once to find them."""
+        """The task's solution as changed files. A patch or a script is applied once to find them.
+
+        What a script does in place is more than files, and is left out.
+        """
         task = self._task
-        if task.solution_patch or task.solution_command:
+        if not task.in_place and (task.solution_patch or task.solution_command):
             return self._once("solution", self._solve)
         return task.solution
 
@@ -99,8 +121,15 @@ class Executor:
         gentle: bool = False,
     ) -> Trial:
         task, solution = self._task, self.solution()
+        if task.in_place:
+            return self._try_in_place(changes, trusted)
         expected = task.expected if trusted else self.expected()
         with self._sandbox() as sandbox:
+            if task.report.startswith(OFFICIAL_REPORTS):  # their harnesses are given a git diff
+                changes = {
+                    **without_ignored(sandbox, changes),
+                    **{p: changes[p] for p in solution if p in changes},
+                }
             try:
                 before, new = overlay.compare(task, sandbox, changes)
             except InputError as error:
@@ -117,6 +146,17 @@ class Executor:
             watched |= frozenset(scope.answer)
             trial = self._run_tests(sandbox, dataclasses.replace(scope, answer=watched, gentle=gentle))
         return dataclasses.replace(trial, diff=diff, watched=watched, gentle=gentle)
+
+    def _try_in_place(self, changes: Submission, trusted: bool) -> Trial:
+        with at_start(self._config, self._task) as sandbox:
+            if trusted:
+                self._apply_solution(sandbox)
+            else:
+                try:
+                    sandbox.put(changes)
+                except InputError as error:
+                    return Trial("bad_files", output=str(error))
+            return self.run_in_place(sandbox)
 
     def _run_tests(self, sandbox: Sandbox, scope: Scope) -> Trial:
         task = self._task
@@ -143,32 +183,35 @@ class Executor:
         return BrokenTask(f"no test passes with the solution: {cause}")
 
     def _solve(self) -> Submission:
-        """Applies the solution's files, patch and script, and returns what they changed."""
-        task = self._task
-        with contextlib.closing(Workspace(task, functools.partial(open_sandbox, self._config))) as workspace:
-            for path, text in task.solution.items():
-                workspace.write(path, text)
-            if task.solution_patch:
-                workspace.patch(task.solution_patch)
-            if task.solution_command:
-                # From a file: a script on stdin is eaten by the first command that reads it.
-                argv = ["bash", "-c", 'cat >"$TMPDIR/solve.sh" && bash "$TMPDIR/solve.sh"']
-                outcome = workspace.run(argv, stdin=task.solution_command)
-                if outcome.exit_code == NOT_FOUND:
-                    raise SandboxError(
-                        f"task {task.id!r} needs a program that is missing: {outcome.stderr[-300:]}"
-                    )
-                if outcome.timed_out:
-                    raise BrokenTask("its solution_command times out")
+        """Applies the solution, and returns what it changed."""
+        opener = functools.partial(open_sandbox, self._config)
+        with contextlib.closing(Workspace(self._task, opener)) as workspace:
+            self._apply_solution(workspace.sandbox())
             try:
                 return workspace.submission()
             except InputError as error:
                 raise BrokenTask(f"with its solution, {error}") from None
 
+    def _apply_solution(self, sandbox: Sandbox) -> None:
+        task = self._task
+        sandbox.put(task.solution)
+        if task.solution_patch:
+            apply_patch(sandbox, task.solution_patch)
+        if task.solution_command:
+            # From a file: a script on stdin is eaten by the first command that reads it.
+            argv = ["bash", "-c", 'cat >"$TMPDIR/solve.sh" && bash "$TMPDIR/solve.sh"']
+            outcome = sandbox.run(argv, stdin=task.solution_command)
+            if outcome.exit_code == NOT_FOUND:
+                raise SandboxError(
+                    f"task {task.id!r} needs a program that is missing: {outcome.stderr[-300:]}"
+                )
+            if outcome.timed_out:
+                raise BrokenTask("its solution_command times out")
+
     def _sandbox(self) -> contextlib.AbstractContextManager[Sandbox]:
         task = self._task
         output_kb = calls.output_kb(task.cases) if task.cases else suites.OUTPUT_KB
-        return at_start(dataclasses.replace(self._config, output_kb=output_kb), task)
+        return at_start(dataclasses.replace(self._config, output_kb=output_kb), task, for_verifier=True)
 
     def _once(self, name: Hashable, compute: Callable[[], T]) -> T:
         with self._lock:

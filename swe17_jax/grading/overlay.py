@@ -10,7 +10,8 @@ from swe17_jax.grading.protected_files import Nodes, ProtectedFiles
 from swe17_jax.protocols import Sandbox
 from swe17_jax.records import Kind, Node, Submission, Task, as_text
 from swe17_jax.sandbox import check_files
-from swe17_jax.sandbox.workspace import apply_patch, as_node, folders_above, nodes_at
+from swe17_jax.sandbox.folder import folders_above
+from swe17_jax.sandbox.workspace import apply_patch, as_node
 
 _DEFINITION = re.compile(r"^(?:def |class |(?=\w+ =))(\w+)", re.MULTILINE)
 
@@ -31,7 +32,7 @@ def compare(task: Task, sandbox: Sandbox, changes: Submission) -> tuple[dict[str
         require(
             not {"", ".", ".."} & set(path.split("/")), f"path {path[:80]!r} is not a plain relative path"
         )
-    before = nodes_at(sandbox, {*changes, *(folder for path in changes for folder in folders_above(path))})
+    before = dict(sandbox.nodes({*changes, *(folder for path in changes for folder in folders_above(path))}))
     nodes = {path: as_node(new, before.get(path)) for path, new in changes.items()}
     for path, node in nodes.items():
         for folder in folders_above(path) if node else ():
@@ -46,7 +47,7 @@ def compare(task: Task, sandbox: Sandbox, changes: Submission) -> tuple[dict[str
     emptied = {p for p, node in nodes.items() if _is_folder(before.get(p)) and not _is_folder(node)}
     if emptied:
         inside = [p for p in sandbox.walk(lambda *_: False) if not emptied.isdisjoint(folders_above(p))]
-        before |= nodes_at(sandbox, inside)
+        before |= dict(sandbox.nodes(inside))
         nodes = dict.fromkeys(inside) | nodes
     nodes = {path: node for path, node in nodes.items() if node != before.get(path)}
     return {path: node for path, node in before.items() if path in nodes}, nodes
@@ -69,7 +70,7 @@ def apply(
 
     Edits to protected files are left out, unless the submission is `trusted`: the task's own solution.
     """
-    start = nodes_at(sandbox, task.tests)
+    start = dict(sandbox.nodes(task.tests))
     unseen = {path for path, text in task.tests.items() if path not in start or start[path].text != text}
     if task.tests_patch:
         unseen.update(apply_patch(sandbox, task.tests_patch))

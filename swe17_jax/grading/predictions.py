@@ -1,6 +1,7 @@
 """Writes a submission as a git diff, and as a row of the predictions file that SWE-bench's harness reads."""
 
 import base64
+import dataclasses
 import difflib
 import hashlib
 import io
@@ -11,7 +12,9 @@ import zlib
 
 from swe17_jax.records import Kind, Node, Submission, Task
 from swe17_jax.sandbox import SandboxConfig
-from swe17_jax.sandbox.workspace import as_node, at_start, nodes_at
+from swe17_jax.sandbox.workspace import as_node, at_start, without_ignored
+
+_LISTING_KB = 32 << 10
 
 
 def prediction(task: Task, model: str, patch: str) -> str:
@@ -20,9 +23,10 @@ def prediction(task: Task, model: str, patch: str) -> str:
 
 
 def patch_of(task: Task, changes: Submission, config: SandboxConfig) -> str:
-    """The whole submission as a diff that `git apply` takes."""
-    with at_start(config, task) as sandbox:
-        before = nodes_at(sandbox, changes)
+    """The submission as a diff that `git apply` takes, without the files that the repository ignores."""
+    with at_start(dataclasses.replace(config, output_kb=_LISTING_KB), task) as sandbox:
+        changes = without_ignored(sandbox, changes)
+        before = dict(sandbox.nodes(changes))
     return "".join(
         diff_of(p, before.get(p), as_node(new, before.get(p))) for p, new in sorted(changes.items())
     )

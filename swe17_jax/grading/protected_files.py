@@ -22,7 +22,8 @@ from swe17_jax.grading.command_files import (
 )
 from swe17_jax.protocols import Sandbox
 from swe17_jax.records import Kind, Node, Submission, Task, as_text
-from swe17_jax.sandbox.workspace import as_node, folders_above, nodes_at, originals
+from swe17_jax.sandbox.folder import folders_above
+from swe17_jax.sandbox.workspace import as_node, originals
 
 Nodes = Mapping[str, Node | None]
 
@@ -245,7 +246,7 @@ class ProtectedFiles:
         solved = self._solved
         fixes_code = any(file_roles.is_code(path) and not self._is_test_file(path) for path in solved)
         for path in sorted({*admitted, *solved} - self.hidden):
-            start = nodes_at(self._sandbox, [path]).get(path)
+            start = dict(self._sandbox.nodes([path])).get(path)
             current = admitted.get(path, start)
             if path in solved and self._is_test_file(path):
                 if fixes_code:

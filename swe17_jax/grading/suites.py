@@ -10,12 +10,14 @@ from importlib import resources
 import msgspec
 
 from swe17_jax.errors import InputError
-from swe17_jax.grading.guard_launcher import run_guarded
+from swe17_jax.grading import official
+from swe17_jax.grading.guard_launcher import Log, run_guarded
 from swe17_jax.grading.guard_settings import Scope
 from swe17_jax.grading.log_parsers import FORMATS
 from swe17_jax.grading.trial import Trial, runner_output
 from swe17_jax.protocols import Outcome, Sandbox
 from swe17_jax.records import CHEAT, Task
+from swe17_jax.tasks.files import OFFICIAL_REPORTS
 
 OUTPUT_KB = 32 << 10  # a log that is cut loses results
 _RUNNER = (resources.files("swe17_jax.grading") / "pytest_runner.py").read_text(encoding="utf-8")
@@ -53,17 +55,24 @@ def run_pytest(sandbox: Sandbox, task: Task, scope: Scope) -> Trial:
 
 def run_command(sandbox: Sandbox, task: Task, scope: Scope) -> Trial:
     """Runs the task's `command`, and reads the results from its report or else from its exit status."""
-    outcome, log = run_guarded(sandbox, task, scope, ["bash", "-c", f"exec 2>&1 </dev/null; {task.command}"])
+    argv = ["bash", "-c", f"exec 2>&1 </dev/null; {task.command}"]
+    # The guard tells the answer from the tests by their files, and an answer in place may be anywhere.
+    outcome, log = (sandbox.run(argv), Log()) if task.in_place else run_guarded(sandbox, task, scope, argv)
     output = _tail(outcome.stdout + outcome.stderr)
     if stopped := _stopped(outcome):
         return Trial(stopped, output=output)
-    if task.report == "pytest" and log.results is not None:
+    excused: frozenset[str] = frozenset()
+    if task.report.startswith(OFFICIAL_REPORTS):
+        results, excused = official.results(task, outcome.stdout, log.results or {})
+    elif task.report == "pytest" and log.results is not None:
         results = log.results
     elif task.report:
         results = _read_report(sandbox, task, outcome)
     else:
         results = {"command": outcome.exit_code == 0}
-    return Trial("", results, output=output, exit_code=outcome.exit_code, findings=log.findings)
+    return Trial(
+        "", results, output=output, exit_code=outcome.exit_code, findings=log.findings, excused=excused
+    )
 
 
 def _stopped(outcome: Outcome) -> str:

@@ -2,7 +2,7 @@
 
 import collections
 import threading
-from collections.abc import Sequence
+from collections.abc import Mapping, Sequence
 
 from swe17_jax.errors import BrokenTask
 from swe17_jax.grading import cheats, explanations, log_parsers, syntax
@@ -13,13 +13,14 @@ from swe17_jax.grading.hard_coding import hard_coded
 from swe17_jax.grading.trial import Trial
 from swe17_jax.records import CHEAT, Grade, Submission, Task, TextChanges, as_text
 from swe17_jax.sandbox import SandboxConfig
+from swe17_jax.sandbox.workspace import Work
 
 _REMEMBERED = 256  # verifiers
 _verifiers: collections.OrderedDict[tuple[int, SandboxConfig], "Verifier"] = collections.OrderedDict()
 _lock = threading.Lock()
 
 
-def grade(task: Task, changes: Submission, config: SandboxConfig) -> Grade:
+def grade(task: Task, changes: Work, config: SandboxConfig) -> Grade:
     """Gives reward 1 if the task's tests pass with `changes` applied, and 0 if not.
 
     Raises `SandboxError` if the sandbox broke, since that says nothing about the submission.
@@ -42,9 +43,11 @@ def verifier_of(task: Task, config: SandboxConfig) -> "Verifier":
 class Verifier(Executor):
     """Turns the runs of one task's tests into grades. Any number of threads may call it."""
 
-    def grade(self, changes: Submission) -> Grade:
-        """Runs the tests on a submission, and grades it."""
-        return self.judge(changes, self.run(changes))
+    def grade(self, work: Work) -> Grade:
+        """Runs the tests on a submission, or in the agent's own sandbox, and grades the result."""
+        if isinstance(work, Mapping):
+            return self.judge(work, self.run(work))
+        return self.judge({}, self.run_in_place(work))
 
     def judge(self, changes: Submission, trial: Trial) -> Grade:
         """Grades a submission whose tests have already run."""
@@ -70,6 +73,12 @@ class Verifier(Executor):
     def grade_solution(self) -> Grade:
         """The grade of the task's own solution, from its cached run."""
         return self.judge(self.solution(), self.reference())
+
+    def submit_solution(self) -> Grade:
+        """Runs the task's solution anew, and grades it as an agent's work would be."""
+        if self._task.in_place:
+            return self.judge({}, self._try_in_place({}, trusted=True))
+        return self.grade(self.solution())
 
     def fault(self) -> str:
         """Why the task's own solution does not score 1. Empty if it does, or if there is no solution."""
@@ -118,6 +127,9 @@ class Verifier(Executor):
         """The expected tests that did not pass, allowing for ids that a right answer may change."""
         expected = self.expected() or list(trial.results)
         failed = log_parsers.unmet(expected, trial.results)
+        if not trial.excused.isdisjoint(failed):
+            excused = trial.excused & self._baseline(frozenset()).excused
+            failed = [test for test in failed if test not in excused]
         stems = set(map(log_parsers.stem, trial.results)) if failed else set()
         if failed and all(test not in trial.results and log_parsers.stem(test) in stems for test in failed):
             return log_parsers.unmet(expected, trial.results, self._baseline(frozenset()).results)

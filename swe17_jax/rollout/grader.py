@@ -4,12 +4,13 @@ import asyncio
 import collections
 import concurrent.futures
 import hashlib
+from collections.abc import Mapping
 
 from swe17_jax.errors import Error, SandboxError
 from swe17_jax.grading.verifier import grade
-from swe17_jax.parallel import usable_cores
 from swe17_jax.records import Grade, Node, Submission, Task
 from swe17_jax.sandbox import SandboxConfig
+from swe17_jax.sandbox.workspace import Work
 
 _REMEMBERED = 4096
 _BROKEN_IN_A_ROW = 64
@@ -21,12 +22,14 @@ class Grader:
     def __init__(self, config: SandboxConfig) -> None:
         self._config = config
         # A pool of its own, so that the engine's threads never wait behind grades.
-        self._pool = concurrent.futures.ThreadPoolExecutor(usable_cores())
+        self._pool = concurrent.futures.ThreadPoolExecutor(config.at_once)
         self._grades: collections.OrderedDict[tuple, asyncio.Future[Grade]] = collections.OrderedDict()
         self._broken = 0
 
-    async def __call__(self, task: Task, changes: Submission) -> Grade:
+    async def __call__(self, task: Task, changes: Work) -> Grade:
         """Grades a submission, or waits for the grade of an equal one."""
+        if not isinstance(changes, Mapping):  # no two sandboxes are known to be equal
+            return await self._run(task, changes)
         # A training and a held-out task may share an id.
         key = id(task), _digest(changes)
         if key not in self._grades:
@@ -40,7 +43,7 @@ class Grader:
             raise
         return result
 
-    async def _run(self, task: Task, changes: Submission) -> Grade:
+    async def _run(self, task: Task, changes: Work) -> Grade:
         try:
             result = await asyncio.wrap_future(self._pool.submit(grade, task, changes, self._config))
         except SandboxError as error:

@@ -5,7 +5,6 @@ import concurrent.futures
 
 from swe17_jax.errors import SandboxError, require
 from swe17_jax.grading.verifier import verifier_of
-from swe17_jax.parallel import usable_cores
 from swe17_jax.progress import say
 from swe17_jax.records import Task
 from swe17_jax.sandbox import SandboxConfig
@@ -16,7 +15,7 @@ class Soundness:
 
     def __init__(self, config: SandboxConfig, tasks: int) -> None:
         self._config, self._tasks = config, tasks
-        self._pool = concurrent.futures.ThreadPoolExecutor(usable_cores())
+        self._pool = concurrent.futures.ThreadPoolExecutor(config.at_once)
         self._faults: dict[str, concurrent.futures.Future[str]] = {}
         self._dropped: set[str] = set()
 

@@ -5,7 +5,6 @@ import concurrent.futures
 from swe17_jax.config import RunConfig
 from swe17_jax.errors import InputError, require
 from swe17_jax.grading.verifier import verifier_of
-from swe17_jax.parallel import usable_cores
 from swe17_jax.progress import bar, say
 from swe17_jax.records import Task
 from swe17_jax.rollout.play import derive_seed
@@ -71,7 +70,7 @@ def drop_unsolvable(tasks: list[Task], sandbox: SandboxConfig, purpose: str) -> 
 
     kept, dropped = [], []
     with (
-        concurrent.futures.ThreadPoolExecutor(usable_cores()) as pool,
+        concurrent.futures.ThreadPoolExecutor(sandbox.at_once) as pool,
         bar(f"Checking the {purpose} tasks' solutions", len(tasks), unit="task", leave=False) as progress,
     ):
         for task, reason in zip(tasks, pool.map(failure, tasks), strict=True):

@@ -9,7 +9,7 @@ from pathlib import Path
 
 from swe17_jax.errors import SandboxError
 from swe17_jax.sandbox import interpreter
-from swe17_jax.sandbox.base import WORKSPACE
+from swe17_jax.sandbox.config import WORKSPACE
 
 TOOLS = "/sandbox"
 
@@ -18,15 +18,20 @@ _SYSTEM = (
     *("/usr/bin", "/usr/lib", "/usr/lib64", "/usr/local/lib", "/bin", "/lib", "/lib64"),
     *("/usr/include", "/usr/libexec", "/usr/share", "/etc/alternatives", "/etc/ld.so.cache"),
 )
+_FOR_NETWORK = ("/etc/resolv.conf", "/etc/hosts", "/etc/ssl/certs", "/etc/pki/tls/certs", "/etc/pki/ca-trust")
 
 
-def command(workspace: str, tmp: str, tools: Mapping[str, str], toolchains: tuple[str, ...]) -> list[str]:
+def command(
+    workspace: str, tmp: str, tools: Mapping[str, str], toolchains: tuple[str, ...], online: bool
+) -> list[str]:
     """The arguments to put before a command. `tools` maps names under TOOLS to paths on this machine."""
     bwrap = shutil.which("bwrap")
     if bwrap is None:
         raise SandboxError("bwrap is not installed (on Debian or Ubuntu: apt install bubblewrap)")
     return [
         *(bwrap, "--unshare-all", "--cap-drop", "ALL", "--hostname", "sandbox", "--die-with-parent"),
+        *(["--share-net"] if online else []),
+        *(arg for path in _FOR_NETWORK if online for arg in ("--ro-bind-try", path, path)),
         # The inside cannot signal bwrap through a shared process group, so a killed bwrap is never its doing.
         "--new-session",
         # The kernel ends every other process of the namespace before it reports that process 1 has ended.

@@ -1,194 +1,138 @@
-"""The sandbox of a task that names an image. Each command gets a new container around the same two folders.
-
-So no command can break the shell that the next one needs, and the kernel ends all that it started.
-"""
+"""The sandbox of a task that has an image: one container or pod, which lasts as long as the sandbox."""
 
 import contextlib
 import dataclasses
-import os
 import posixpath
-import resource
-import secrets
-import tempfile
-from collections.abc import Sequence
+import shlex
+from collections.abc import Callable, Sequence
 
-from swe17_jax.errors import BrokenTask, SandboxError
+from swe17_jax.errors import BrokenTask, InputError, SandboxError
 from swe17_jax.protocols import Outcome
-from swe17_jax.sandbox import container_engine, process
-from swe17_jax.sandbox.base import WORKSPACE, FolderSandbox
-from swe17_jax.sandbox.config import MAX_BUILD_MB, MAX_PROCESSES, SandboxConfig
-from swe17_jax.sandbox.watch import Disk
+from swe17_jax.records import Task
+from swe17_jax.sandbox import cores, process, shell
+from swe17_jax.sandbox.config import MAX_BUILD_MB, WORKSPACE, SandboxConfig
+from swe17_jax.sandbox.container_files import ContainerFiles
 
-_CHORE_S = 600.0  # to copy a workspace out of its image, or to take back its files
-
-_OPTIONS = (
-    *("--rm", "--pull=never", "--network=none", "--hostname=sandbox", "--log-driver=none"),
-    *("--entrypoint=/bin/sh", "--init=false", "--no-healthcheck", "--stop-timeout=0"),
-    *("--user=0:0", "--security-opt=no-new-privileges", "--cap-drop=ALL"),
-    # What root needs to treat the image's files and users as its own. Both engines' defaults include them.
-    *(f"--cap-add={name}" for name in ("CHOWN", "DAC_OVERRIDE", "FOWNER", "KILL", "SETGID", "SETUID")),
-    *("--env=TMPDIR=/tmp", "--env=PYTHONHASHSEED=0", "--env=PYTHONDONTWRITEBYTECODE=1"),
-    # Podman's defaults may be above our own hard limits, and then nothing starts.
-    *(
-        f"--ulimit={name}={min(n for n in (resource.getrlimit(limit)[1], 1 << 15) if n > 0)}"
-        for name, limit in (("nofile", resource.RLIMIT_NOFILE), ("nproc", resource.RLIMIT_NPROC))
-    ),
-    # Both engines would pass on the host's proxies, whose addresses can hold passwords.
-    *(
-        f"--env={case(f'{kind}_proxy')}="
-        for kind in ("http", "https", "ftp", "all", "no")
-        for case in (str.lower, str.upper)
-    ),
+# What root needs to install packages and run services. Docker's and Kubernetes' defaults include them.
+CAPABILITIES = (
+    *("AUDIT_WRITE", "CHOWN", "DAC_OVERRIDE", "FOWNER", "FSETID"),
+    *("KILL", "NET_BIND_SERVICE", "SETGID", "SETUID", "SYS_CHROOT"),
 )
+ENVIRONMENT = {"TMPDIR": "/tmp", "PYTHONHASHSEED": "0", "PYTHONDONTWRITEBYTECODE": "1"}
+_OFFLINE = "export PIP_RETRIES=0 CARGO_NET_OFFLINE=true"  # or they would spend minutes on retries
+_CHORE_S, _CHORE_KB = 600.0, 256 << 10
 
-# On the host. A container outlives its client, but stdin ends if swe17 dies, even by SIGKILL.
-# The removal is repeated while the client lives, since it may not have made the container yet.
-_WATCH = """
-exec 3<&0 </dev/null
-{
-    read -r _ <&3
-    tries=60
-    while kill -0 $$ && [ $((tries -= 1)) != 0 ]; do "$1" rm --force --volumes "$0"; sleep 1; done
-    "$1" rm --force --volumes "$0"
-} >/dev/null 2>&1 &
-exec "$@" 3<&-
-"""
-
-# Process 1 of the container. $0 is not empty if files must be handed back to the user who runs swe17.
-# The status goes to a file too, because an engine reports its own failures with the same numbers.
-# The first line lets the watch find this process.
-_INIT = """# {name}
-[ $$ = 1 ] && {start} || exit
-owner=$(stat -c %u:%g /.swe17/stdin 2>/dev/null)
-(exec "$@" </.swe17/stdin)
-status=$?
-kill -9 -1 2>/dev/null
-[ -z "$0" ] || chown -hR "$owner" "$PWD" /tmp >/dev/null 2>&1
-echo $status >/.swe17/status
-exit $status
-"""
-
-# SWE-bench's images activate their environment in ~/.bashrc. One in the workspace would be the agent's.
-_ACTIVATE = """
-if command -v bash >/dev/null && [ -f ~/.bashrc ] && [ ! ~ -ef . ]; then
-    exec bash -c '. ~/.bashrc </dev/null >/dev/null 2>&1; cd "$0" && exec "$@"' "$PWD" "$@"
-fi
-exec "$@"
-"""
-
-# Copies the folder $0 to the current one, and prints the .git folders above it.
-_COPY = """
-[ -d "$0" ] || exit 0
-out=$PWD
-cd -P "$0" && rm -rf .git && find . -name .git -prune -exec rm -rf {} + && cp -a . "$out" || exit
-while [ "$PWD" != / ] && cd ..; do
-    if [ -d .git ]; then echo "${PWD%/}/.git"; fi
+_PROGRAMS = """
+for name in chmod find ln md5sum touch xargs; do
+    command -v $name >/dev/null || { echo "it has no $name" >&2; exit 1; }
 done
+[ -d /tmp ] || mkdir -m 1777 /tmp
+pwd
+"""
+# SWE-bench's images activate their environment in ~/.bashrc. It is read once, before the agent can edit it.
+_VARIABLES = """
+[ -f ~/.bashrc ] && [ ! ~ -ef . ] || exit 0
+bash -c '. ~/.bashrc </dev/null >/dev/null 2>&1; export -p' || :
+"""
+# Any history may hold the answer, if only as the state before a bug was planted. So a repository is replaced
+# by one whose only commit is the start. It keeps the latest tag, from which builds take their version.
+_NEW_HISTORY = f"""
+git() {{ command git -c safe.directory='*' -c core.compression=0 -c gc.auto=0 "$@"; }}
+if [ -e .git ] && type -P git >/dev/null; then
+    git config --global --add safe.directory "$PWD"
+    tag=$(git describe --tags --abbrev=0)
+    git ls-files -z --cached --ignored --exclude-standard >{shell.PRIVATE}/tracked
+fi
+find . -name .git -prune -exec rm -rf {{}} + || exit
+(while [ "$PWD" != / ] && cd ..; do rm -rf .git || exit; done) || exit
+[ -e {shell.PRIVATE}/tracked ] || exit 0
+export GIT_AUTHOR_DATE='2000-01-01 00:00 +0000' GIT_COMMITTER_DATE='2000-01-01 00:00 +0000'
+git init -q && git config user.name agent && git config user.email agent@sandbox && git add -A &&
+    git update-index --add --remove -z --stdin <{shell.PRIVATE}/tracked &&
+    git commit -q --allow-empty --no-verify -m Start && {{ [ -z "$tag" ] || git tag -a -m Start "$tag"; }}
 """
 
 
-class ContainerSandbox(FolderSandbox):
-    """Runs commands in a task's image, with Docker or Podman. The workspace is a copy of its workdir."""
+class ContainerSandbox(ContainerFiles):
+    """Runs commands in a task's image. Files anywhere, installed packages and services last between them."""
 
     python = "python3"
 
-    def __init__(self, config: SandboxConfig, image: str, workdir: str) -> None:
-        self._image = container_engine.find_image(config.container, image)
-        given = workdir or self._image.workdir.rstrip("/")
-        self._workdir = posixpath.normpath(given or WORKSPACE)
-        self._is_copy = bool(given)
-        plain = self._workdir.isprintable() and ":" not in self._workdir  # which separates a mount's fields
-        if not (plain and self._workdir.startswith("/") and self._workdir.strip("/")):
-            raise BrokenTask(f"its workdir {given!r:.80} is not an absolute path below /, without ':'")
-        self._history: list[str] = []  # the .git folders above the workdir, which commands must not see
-        self._disk: Disk | None = None
-        super().__init__(config)
-        self._disk = Disk(self._root, max(config.disk_mb, MAX_BUILD_MB), counts_all_writes=True)
+    def __init__(self, config: SandboxConfig, task: Task, start: Callable[[], shell.Container]) -> None:
+        self._config, self._task = config, task
+        self._workdir = _checked(task.workdir) if task.workdir else "."
+        self._is_set_up = False
+        self._container = start()
+        with contextlib.ExitStack() as undo:
+            undo.callback(self.close)
+            self._workdir = self._chore(_PROGRAMS).decode(errors="surrogateescape").removesuffix("\n")
+            if self._workdir == "/" and not (task.workdir or task.in_place):
+                self._workdir = WORKSPACE
+            if self._workdir == "/" and not task.in_place:
+                raise BrokenTask("its workdir is /, which only an 'in_place' task can have")
+            self._variables = self._chore(_VARIABLES).decode(errors="surrogateescape")
+            undo.pop_all()
+        self._is_set_up = True
+
+    def run(self, argv: Sequence[str], *, stdin: str = "") -> Outcome:
+        """Runs a command in the workspace, under the limits. What it leaves in the background goes on."""
+        process.check_command(argv)
+        config = self._config
+        is_local = config.kind != "kubernetes"
+        with (
+            cores.CORES.take(config.memory_mb) if is_local else contextlib.nullcontext(lambda: None) as asleep
+        ):
+            reply = shell.run(
+                self._container, self._script(argv), stdin.encode(errors="replace"), config, asleep
+            )
+        return process.outcome_of(*reply)
+
+    def settle(self) -> None:
+        """Replaces the history, unless the task is verified in place, and starts the task's services."""
+        self._is_set_up = False
+        if not self._task.in_place:
+            self._chore(_NEW_HISTORY)
+        if self._task.start_command:
+            self._chore(self._script(["bash", "-c", self._task.start_command]))
+        self._is_set_up = True
+
+    def hand_to_verifier(self, output_kb: int) -> None:
+        """Gives later commands the verifier's network, and that much room for their output."""
+        if self._config.network == "verifier":
+            self._container.connect()
+            self._config = dataclasses.replace(self._config, network="all")
+        self._config = dataclasses.replace(self._config, output_kb=output_kb)
 
     def close(self) -> None:
-        """Removes the workspace, including files that the container's root still owns."""
-        super().close()
-        if os.path.exists(self._root):  # a command kept its files from being handed back
-            with contextlib.suppress(SandboxError, OSError):
-                self._chore(["true"], self._root, "/.swe17/root")
-            super().close()
+        """Removes the container."""
+        self._container.close()
 
-    def _furnish(self) -> None:
-        os.chmod(self._tmp, 0o1777)
-        os.mkdir(f"{self._root}/empty")
-        if self._is_copy:
-            argv = ["/bin/sh", "-c", _COPY, self._workdir]
-            self._history = self._chore(argv, self._workspace, "/.swe17/copy").splitlines()
+    def _enter(self) -> str:
+        workdir = shlex.quote(self._workdir)
+        return f"[ -d {workdir} ] || mkdir -p {workdir}; cd {workdir} || exit"
 
-    def _run(self, argv: Sequence[str], stdin: bytes) -> Outcome:
-        # Of two mounts at one place, the later is kept: the workspace may be /tmp.
-        folders = {"/tmp": self._tmp, self._workdir: self._workspace}
-        volumes = [f"{path}:{place}:z" for place, path in folders.items()]
-        volumes += [f"{self._root}/empty:{place}:ro,z" for place in self._history]
-        memory = f"{self._config.memory_mb}m"
-        options = [
-            *(f"--volume={volume}" for volume in volumes),
-            *(f"--workdir={self._workdir}", f"--pids-limit={MAX_PROCESSES}"),
-            *(f"--memory={memory}", f"--memory-swap={memory}"),
-        ]
-        script = f"{process.limits(self._config, MAX_BUILD_MB)} || exit{_ACTIVATE}"
-        plain_user = os.geteuid() != 0
-        outcome = self._contain(
-            options, ["/bin/sh", "-c", script, "sh", *argv], stdin, self._config, plain_user
-        )
-        if (outcome.timed_out or outcome.over) and plain_user:
-            self._chore(["true"], self._root, "/.swe17/root")
-        return outcome
+    def _script(self, argv: Sequence[str]) -> str:
+        limits = f"ulimit -c 0 -f {MAX_BUILD_MB << 10} -d {self._config.memory_mb << 10}"
+        offline = _OFFLINE if self._config.network != "all" else ""
+        return "\n".join([self._variables, offline, limits, self._enter(), f"exec -- {shlex.join(argv)}"])
 
-    def _chore(self, argv: Sequence[str], path: str, place: str) -> str:
-        """Runs a command of ours in the host's folder `path`, and hands back all that is there."""
-        options = [f"--volume={path}:{place}:z", f"--workdir={place}"]
-        config = dataclasses.replace(self._config, timeout_s=_CHORE_S, output_kb=64)
-        outcome = self._contain(options, argv, b"", config, hand_back=True)
-        if outcome.exit_code:
-            reason = "it timed out" if outcome.timed_out else outcome.stderr.strip()[-300:]
-            raise SandboxError(f"cannot set up {self._workdir} from the image {self._image.name!r}: {reason}")
-        return outcome.stdout
+    def _chore(self, script: str, stdin: bytes = b"") -> bytes:
+        config = dataclasses.replace(self._config, timeout_s=_CHORE_S, output_kb=_CHORE_KB)
+        reply = shell.run(self._container, f"{self._enter()}\n{script}", stdin, config)
+        if not (reply.status or reply.stdout.cut):
+            return reply.stdout.data()
+        cause = reply.stderr.text().strip()[-300:] or reply.over or f"status {reply.status}"
+        if not self._is_set_up:
+            raise SandboxError(f"cannot set up the image {self._task.image!r}: {cause}")
+        if reply.timed_out or "No space left" in cause:
+            raise SandboxError(
+                f"cannot use the container's files: {'timed out' if reply.timed_out else cause}"
+            )
+        # The programs worked at the start, so the commands that have run since are to blame.
+        raise InputError(f"the workspace cannot be used: {'it is too large' if reply.stdout.cut else cause}")
 
-    def _contain(
-        self, options: list[str], argv: Sequence[str], stdin: bytes, config: SandboxConfig, hand_back: bool
-    ) -> Outcome:
-        """Runs a command in a new container. With `hand_back`, its files go to the user who runs swe17."""
-        image = self._image
-        name = f"swe17-{secrets.token_hex(8)}"
-        with contextlib.ExitStack() as stack:
-            source = stack.enter_context(tempfile.NamedTemporaryFile(dir=self._root))
-            status = stack.enter_context(tempfile.NamedTemporaryFile(dir=self._root))
-            source.write(stdin)
-            source.flush()
-            lifeline = os.pipe()
-            for end in lifeline:
-                stack.callback(os.close, end)
-            init = _INIT.format(name=name, start=process.START)
-            command = [
-                *("/bin/sh", "-c", _WATCH, name, image.engine, "run", f"--name={name}", *_OPTIONS, *options),
-                *(f"--volume={source.name}:/.swe17/stdin:ro,z", f"--volume={status.name}:/.swe17/status:z"),
-                *(image.id, "-c", init, "y" if hand_back else "", *argv),
-            ]
-            try:
-                outcome = process.run(
-                    command,
-                    stdin=lifeline[0],
-                    cwd="/",
-                    env=os.environ,
-                    config=config,
-                    disk=self._disk,
-                    marker=f"/bin/sh\0-c\0# {name}",
-                )
-                stopped = outcome.timed_out or outcome.over
-                if not stopped and status.read(8) != b"%d\n" % outcome.exit_code:
-                    raise SandboxError(f"it broke off (status {outcome.exit_code}) {outcome.stderr[-300:]}")
-            except BaseException as error:
-                with contextlib.suppress(SandboxError):  # the first failure says more
-                    container_engine.remove(image.engine, name)
-                if isinstance(error, SandboxError):
-                    raise SandboxError(f"{image.engine} cannot run {image.name!r}: {error}") from None
-                raise
-        if stopped:
-            container_engine.remove(image.engine, name)
-        return outcome
+
+def _checked(workdir: str) -> str:
+    if not (workdir.startswith("/") and workdir.isprintable()):
+        raise BrokenTask(f"its workdir {workdir!r:.80} is not an absolute path")
+    return "/" + posixpath.normpath(workdir).lstrip("/")

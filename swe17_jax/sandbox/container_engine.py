@@ -1,52 +1,161 @@
-"""Finds the container engine, Docker or Podman, that has an image. Nothing here pulls one."""
+"""Containers on this machine, run by Docker or Podman."""
 
-import dataclasses
+import collections
+import contextlib
 import os
-import re
+import resource
+import secrets
+import selectors
 import shutil
 import subprocess
+import threading
 
-import msgspec
-
-from swe17_jax.errors import BrokenTask, SandboxError
+from swe17_jax.errors import SandboxError
+from swe17_jax.progress import say
+from swe17_jax.sandbox.config import MAX_BUILD_MB, MAX_PROCESSES, SandboxConfig
+from swe17_jax.sandbox.container import CAPABILITIES, ENVIRONMENT
+from swe17_jax.sandbox.procfs import ProcessTree
+from swe17_jax.sandbox.shell import SHELL, STDERR, STDOUT
+from swe17_jax.sandbox.watch import ContainerDisk, Watch
 
 _PROGRAMS = ("docker", "podman")
 _CALL_S = 120.0
+_EXIT_S = 10.0  # for a container to end by itself
+
+_OPTIONS = (
+    *("--rm", "--interactive", "--pull=never", "--hostname=sandbox", "--log-driver=none"),
+    # The shell is process 1, which nothing inside can kill.
+    *("--entrypoint=bash", "--init=false", "--no-healthcheck", "--stop-timeout=0"),
+    *("--user=0:0", "--security-opt=no-new-privileges", "--cap-drop=ALL", f"--pids-limit={MAX_PROCESSES}"),
+    *(f"--cap-add={name}" for name in CAPABILITIES),
+    *(f"--env={name}={value}" for name, value in ENVIRONMENT.items()),
+    # Podman's defaults may be above our own hard limits, and then nothing starts.
+    *(
+        f"--ulimit={name}={min(n for n in (resource.getrlimit(limit)[1], 1 << 15) if n > 0)}"
+        for name, limit in (("nofile", resource.RLIMIT_NOFILE), ("nproc", resource.RLIMIT_NPROC))
+    ),
+    # Both engines would pass on the host's proxies, whose addresses can hold passwords.
+    *(
+        f"--env={case(f'{kind}_proxy')}="
+        for kind in ("http", "https", "ftp", "all", "no")
+        for case in (str.lower, str.upper)
+    ),
+)
+
+_pulling: dict[str, threading.Lock] = collections.defaultdict(threading.Lock)  # by the image's name
 
 
-@dataclasses.dataclass(frozen=True)
-class Image:
-    """An image that is on this machine, and the engine that has it."""
+class EngineContainer:
+    """Implements `shell.Container`. The engine removes it when its input ends, as when this process dies."""
 
-    engine: str  # the program's path
-    name: str
-    id: str
-    workdir: str
+    def __init__(self, config: SandboxConfig, image: str) -> None:
+        self._config, self._image = config, image
+        self._engine, self._name = engine_with(config, image), f"swe17-{secrets.token_hex(8)}"
+        self._networks: list[str] = []  # from which it is cut off until the verifier runs
+        self._watched: tuple[ProcessTree, ContainerDisk] | None = None
+        self._last_words = b""
+        memory = f"{config.memory_mb}m"
+        self._client = subprocess.Popen(
+            [
+                *(self._engine, "run", f"--name={self._name}", *_OPTIONS),
+                *(f"--memory={memory}", f"--memory-swap={memory}"),
+                f"--network={'none' if config.network == 'off' else 'bridge'}",
+                *(image, "-c", f"# {self._name}{SHELL}"),  # the first line lets the watch find the process
+            ],
+            stdin=subprocess.PIPE,
+            stdout=subprocess.PIPE,
+            stderr=subprocess.PIPE,
+            start_new_session=True,
+        )
+        assert self._client.stdin and self._client.stdout and self._client.stderr
+        self._input, self._pipes = self._client.stdin, selectors.PollSelector()
+        self._pipes.register(self._client.stdout, selectors.EVENT_READ, STDOUT)
+        self._pipes.register(self._client.stderr, selectors.EVENT_READ, STDERR)
+
+    def send(self, data: bytes) -> None:
+        """Writes to the shell's input."""
+        if self._input.closed:
+            raise SandboxError("the container has been removed")
+        with contextlib.suppress(BrokenPipeError):  # `receive` will say why
+            self._input.write(data)
+            self._input.flush()
+
+    def receive(self, timeout_s: float) -> list[tuple[int, bytes]]:
+        """What the shell has written."""
+        if self._input.closed or not self._pipes.get_map():
+            said = self._last_words.decode(errors="replace").strip()
+            raise SandboxError(f"{self._engine} cannot run {self._image!r}: {said or 'it broke off'}")
+        pieces = []
+        for key, _ in self._pipes.select(timeout_s):
+            pieces.append((key.data, data := os.read(key.fd, 1 << 20)))
+            if not data:
+                self._pipes.unregister(key.fileobj)
+            elif key.data == STDERR:
+                self._last_words = (self._last_words + data)[-300:]
+        return pieces
+
+    def watch(self, config: SandboxConfig) -> Watch:
+        """Begins to hold a command to its limits. They count the container's services too."""
+        if not self._watched:  # the container has just come up, and only our own first script is running
+            tree = ProcessTree(self._client.pid, f"bash\0-c\0# {self._name}")
+            limit_mb = max(self._config.disk_mb, MAX_BUILD_MB)
+            self._watched = tree, ContainerDisk(f"/proc/{tree.first}/root", limit_mb)
+            if self._config.network == "verifier":
+                self._disconnect()
+        return Watch(config, *self._watched)
+
+    def connect(self) -> None:
+        """Gives it the network."""
+        for network in self._networks:
+            self._ask("network", "connect", network, self._name)
+
+    def close(self) -> None:
+        """Removes the container."""
+        if self._input.closed:
+            return
+        with contextlib.suppress(BrokenPipeError):
+            self._input.close()
+        with contextlib.suppress(subprocess.TimeoutExpired):
+            self._client.wait(_EXIT_S)
+        if self._client.returncode != 0:
+            _call(self._engine, "rm", "--force", "--volumes", self._name)
+            self._client.kill()
+        self._client.__exit__(None, None, None)
+
+    def _disconnect(self) -> None:
+        """Neither engine can connect a container that began with no network."""
+        names = "{{range $name, $_ := .NetworkSettings.Networks}}{{$name}} {{end}}"
+        self._networks = self._ask("inspect", f"--format={names}", self._name).split()
+        if not self._networks:
+            raise SandboxError(
+                f"{self._engine} does not name the container's network, so it cannot be cut off"
+            )
+        for network in self._networks:
+            self._ask("network", "disconnect", network, self._name)
+
+    def _ask(self, *args: str) -> str:
+        reply = _call(self._engine, *args)
+        if reply.returncode:
+            raise SandboxError(f"`{self._engine} {' '.join(args[:2])}` fails: {reply.stderr.strip()[-300:]}")
+        return reply.stdout
 
 
-class _Config(msgspec.Struct, rename="pascal"):
-    working_dir: str = ""
-
-
-class _Inspected(msgspec.Struct, rename="pascal"):
-    id: str
-    config: _Config | None = None
-
-
-def find_image(program: str, name: str) -> Image:
-    """Looks an image up. `program` is the engine to ask, or empty to ask each that is installed."""
-    if not re.fullmatch(r"[A-Za-z0-9][A-Za-z0-9_.:/@-]{0,511}", name):
-        raise BrokenTask(f"{name!r:.80} is not the name of an image")
-    for engine in _installed(program):
-        reply = _call(engine, "image", "inspect", name)
-        if reply.returncode == 0:
-            try:
-                (found,) = msgspec.json.decode(reply.stdout, type=tuple[_Inspected])
-            except msgspec.DecodeError as error:
-                raise SandboxError(f"cannot read what {engine} says of the image {name!r}: {error}") from None
-            return Image(engine, name, found.id, found.config.working_dir if found.config else "")
-    engine = working(program, name)
-    raise SandboxError(f"the image {name!r} is not on this machine; get it with `{_pull(engine, name)}`")
+def engine_with(config: SandboxConfig, image: str) -> str:
+    """The path of an engine that has the image, after pulling it if the user allows that."""
+    for engine in _installed(config.container):
+        if _has(engine, image):
+            return engine
+    engine = working(config.container, image)
+    if not config.pull:
+        raise SandboxError(
+            f"the image {image!r} is not on this machine; give --sandbox.pull, or run `{_pull(engine, image)}`"
+        )
+    with _pulling[image]:  # a group's episodes all ask at once
+        if not _has(engine, image):
+            say(f"Pulling {image}")
+            if subprocess.run([engine, "pull", image], stdin=subprocess.DEVNULL, stdout=STDERR).returncode:
+                raise SandboxError(f"`{_pull(engine, image)}` failed")
+    return engine
 
 
 def working(program: str, image: str) -> str:
@@ -64,11 +173,8 @@ def working(program: str, image: str) -> str:
     )
 
 
-def remove(engine: str, container: str) -> None:
-    """Ends every process in the container, if it is still there."""
-    reply = _call(engine, "rm", "--force", "--volumes", container)
-    if reply.returncode and not re.search("no such container|already in progress", reply.stderr.lower()):
-        raise SandboxError(f"cannot remove the container {container}: {reply.stderr.strip()[-300:]}")
+def _has(engine: str, image: str) -> bool:
+    return _call(engine, "image", "inspect", image).returncode == 0
 
 
 def _installed(program: str) -> list[str]:

@@ -1,32 +1,110 @@
 """The sandboxes that use this machine's own programs, with or without bubblewrap."""
 
+import contextlib
+import dataclasses
 import os
+import shutil
+import subprocess
 import tempfile
-from collections.abc import Iterable, Sequence
+import weakref
+from collections.abc import Hashable, Iterable, Iterator, Mapping, Sequence
 from pathlib import Path
 
-from swe17_jax.errors import SandboxError
+import xxhash
+
+from swe17_jax.errors import InputError, SandboxError
 from swe17_jax.protocols import Outcome
-from swe17_jax.sandbox import bubblewrap, interpreter, process, procfs
-from swe17_jax.sandbox.base import WORKSPACE, FolderSandbox
-from swe17_jax.sandbox.config import SandboxConfig
-from swe17_jax.sandbox.watch import Disk
+from swe17_jax.records import Kind, Node, Submission
+from swe17_jax.sandbox import bubblewrap, folder, interpreter, process, procfs
+from swe17_jax.sandbox.config import WORKSPACE, SandboxConfig
+from swe17_jax.sandbox.watch import MIN_FREE_BYTES, Disk
 
 
-class LocalSandbox(FolderSandbox):
-    """Runs this machine's programs, and a Python that has only pytest and `--sandbox.packages`."""
+class LocalSandbox:
+    """Runs this machine's programs, and a Python that has only pytest and `--sandbox.packages`.
+
+    Its workspace and its /tmp are in a temporary folder.
+    """
 
     def __init__(self, config: SandboxConfig, paths: Iterable[str] = ()) -> None:
         """`paths` are the task's files. A library that is among them is hidden: it holds the solution."""
+        self._config = config
         self._isolated = config.kind == "bubblewrap"
         self._toolchains = _toolchains(config)
         offered = interpreter.libraries(config.packages and _existing(config.packages, "packages"))
         own = {f"pytest/{path.removeprefix('src/').removesuffix('/__init__.py')}" for path in paths}
         self._libraries = {name: path for name, path in offered.items() if name not in own}
         self._pytest_needs_workspace = self._libraries != offered
-        super().__init__(config)
+        try:
+            with contextlib.ExitStack() as undo:
+                self._root = tempfile.mkdtemp(prefix="swe17-sandbox-")
+                # For a sandbox that is still open when the process exits, as under a plug-in that hangs.
+                self._cleanup = weakref.finalize(self, _remove, self._root)
+                undo.callback(self.close)
+                self._workspace, self._tmp = f"{self._root}/workspace", f"{self._root}/tmp"
+                os.mkdir(self._workspace)
+                os.mkdir(self._tmp)
+                self._furnish()
+                undo.pop_all()
+        except OSError as error:
+            raise SandboxError(f"cannot make a workspace: {error}") from error
         self.python = f"{self._tools}/python/bin/python"
         self._disk = Disk(self._root, config.disk_mb)
+
+    def run(self, argv: Sequence[str], *, stdin: str = "") -> Outcome:
+        """Runs a command in the workspace, under the limits."""
+        process.check_command(argv)
+        try:
+            os.chmod(self._workspace, 0o755)  # the last command may have locked us out
+            outcome = self._run(argv, stdin.encode(errors="replace"))
+            free = shutil.disk_usage(self._root).free
+        except OSError as error:
+            raise SandboxError(f"cannot run a command in the sandbox: {error}") from error
+        if free < MIN_FREE_BYTES:
+            raise SandboxError(f"the disk that holds {self._root} is full; TMPDIR chooses another")
+        return outcome
+
+    def read(self, path: str) -> str:
+        """The text of a regular file."""
+        return folder.read(self._workspace, path)
+
+    def write(self, path: str, text: str) -> None:
+        """Writes a file, and the folders above it."""
+        folder.write(self._workspace, path, text)
+
+    def files(self) -> list[str]:
+        """The paths of the regular files, in order."""
+        return [path for path, kind in folder.walk(self._workspace).items() if kind == Kind.FILE]
+
+    def walk(self, skips: folder.Skips) -> Mapping[str, Kind]:
+        """Every file, link and folder, except the folders that `skips` chooses."""
+        return folder.walk(self._workspace, skips)
+
+    def nodes(self, paths: Iterable[str]) -> Iterator[tuple[str, Node]]:
+        """The file, link or folder at each path, where one can be read."""
+        for path in paths:
+            with contextlib.suppress(InputError):
+                yield path, folder.get(self._workspace, path)
+
+    def digests(self, paths: Iterable[str]) -> Mapping[str, Hashable]:
+        """For each path, a value that changes when its node does."""
+        return {path: (n.kind, n.mode, xxhash.xxh3_128_digest(n.data)) for path, n in self.nodes(paths)}
+
+    def put(self, changes: Submission) -> None:
+        """Replaces whatever is at each path."""
+        folder.put(self._workspace, changes)
+
+    def settle(self) -> None:
+        """Nothing is left to set up."""
+
+    def hand_to_verifier(self, output_kb: int) -> None:
+        """Gives later commands that much room for their output."""
+        self._config = dataclasses.replace(self._config, output_kb=output_kb)
+
+    def close(self) -> None:
+        """Removes the workspace."""
+        self._cleanup.detach()
+        _remove(self._root)
 
     @property
     def _tools(self) -> str:
@@ -47,7 +125,8 @@ class LocalSandbox(FolderSandbox):
         argv = ["/bin/sh", "-c", script, "sh", *argv]
         if self._isolated:
             tools = {"python": f"{self._root}/python", **self._libraries}
-            argv = [*bubblewrap.command(self._workspace, self._tmp, tools, self._toolchains), *argv]
+            online = self._config.network == "all"
+            argv = [*bubblewrap.command(self._workspace, self._tmp, tools, self._toolchains, online), *argv]
         kills = procfs.out_of_memory_kills()
         with tempfile.TemporaryFile() as source:
             source.write(stdin)
@@ -86,6 +165,14 @@ class LocalSandbox(FolderSandbox):
         if self._config.packages:  # for `python -S`
             env["PYTHONPATH"] = f"{self._tools}/packages"
         return env
+
+
+def _remove(root: str) -> None:
+    with contextlib.suppress(RecursionError):
+        shutil.rmtree(root, ignore_errors=True)
+    if os.path.exists(root):  # folders without permissions, or too deep for rmtree
+        script = 'chmod -R u+rwx "$0"; rm -rf "$0"'
+        subprocess.run(["/bin/sh", "-c", script, root], stderr=subprocess.DEVNULL)
 
 
 def _existing(name: str, flag: str) -> str:

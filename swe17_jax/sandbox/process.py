@@ -11,7 +11,7 @@ import sys
 import time
 from collections.abc import Callable, Mapping, Sequence
 
-from swe17_jax.errors import SandboxError
+from swe17_jax.errors import SandboxError, require
 from swe17_jax.protocols import Outcome
 from swe17_jax.sandbox import cores, stopwatch
 from swe17_jax.sandbox.config import MAX_FILE_MB, SandboxConfig
@@ -26,29 +26,55 @@ KILLED = 128 + signal.SIGKILL  # as a shell reports it
 _groups: set[int] = set()  # of the commands that are running
 
 
-class _Capture:
-    """Keeps the head and tail of a stream. What comes before START is the sandbox's own, and is dropped."""
+class Capture:
+    """Keeps the head and tail of a stream."""
 
     def __init__(self, limit: int) -> None:
-        self.half = limit // 2
-        self.head, self.tail = bytearray(), bytearray()
-        self.size = 0
-        self.started = False
+        self._half = limit // 2
+        self._head, self._tail = bytearray(), bytearray()
+        self._size = 0
+
+    def add(self, data: bytes) -> None:
+        """Takes the next piece."""
+        room = self._half - len(self._head)
+        self._head += data[:room]
+        self._tail += data[room:]
+        del self._tail[: -self._half]
+        self._size += len(data)
+
+    @property
+    def cut(self) -> int:
+        """How many bytes were dropped from the middle."""
+        return self._size - len(self._head) - len(self._tail)
+
+    def data(self) -> bytes:
+        """What was kept, with a remark where some was cut."""
+        gap = f"\n[{self.cut} bytes cut]\n".encode() if self.cut else b""
+        return bytes(self._head + gap + self._tail)
+
+    def text(self) -> str:
+        """`data`, with any byte that is not UTF-8 replaced."""
+        return self.data().decode(errors="replace")
+
+
+class _Capture(Capture):
+    """What comes before START is the sandbox's own, and is dropped."""
+
+    started = False
 
     def add(self, data: bytes) -> None:
         if not self.started and b"\0" in data:
             self.started, data = True, data.partition(b"\0")[2]
-            self.head, self.tail, self.size = bytearray(), bytearray(), 0
-        room = self.half - len(self.head)
-        self.head += data[:room]
-        self.tail += data[room:]
-        del self.tail[: -self.half]
-        self.size += len(data)
+            self._head, self._tail, self._size = bytearray(), bytearray(), 0
+        super().add(data)
 
-    def text(self) -> str:
-        cut = self.size - len(self.head) - len(self.tail)
-        gap = f"\n[{cut} bytes cut]\n".encode() if cut else b""
-        return (self.head + gap + self.tail).decode(errors="replace")
+
+def outcome_of(status: int, stdout: Capture, stderr: Capture, timed_out: bool, over: str) -> Outcome:
+    """How a command ended. One that passed a limit is told so."""
+    if over:
+        note = f"\n[stopped: it used {over}]\n"
+        return Outcome(KILLED, stdout.text(), stderr.text() + note, timed_out=False, over=over)
+    return Outcome(status, stdout.text(), stderr.text(), timed_out)
 
 
 def run(
@@ -59,12 +85,10 @@ def run(
     env: Mapping[str, str],
     config: SandboxConfig,
     disk: Disk | None = None,
-    marker: str = "",
 ) -> Outcome:
     """Runs `argv`, which must print START once its sandbox is up.
 
-    The exit code is negative if a signal ended the outermost process. `marker` finds the first process of a
-    container; see `procfs.ProcessTree`.
+    The exit code is negative if a signal ended the outermost process.
     """
     with cores.CORES.take(config.memory_mb) as give_up_core:
         # No preexec_fn, user or group: with any of them Popen forks this whole process, instead of vfork.
@@ -77,9 +101,7 @@ def run(
             env=env,
             start_new_session=True,
         )
-        return _follow(
-            process, config, lambda: Watch(config, ProcessTree(process.pid, marker), disk), give_up_core
-        )
+        return _follow(process, config, lambda: Watch(config, ProcessTree(process.pid), disk), give_up_core)
 
 
 def _follow(
@@ -127,10 +149,7 @@ def _follow(
     if not watch:
         raise SandboxError(stderr.text().strip()[-300:] or f"it did not start (status {process.returncode})")
     watch.finish()
-    if watch.over:
-        note = f"\n[stopped: it used {watch.over}]\n"
-        return Outcome(KILLED, stdout.text(), stderr.text() + note, timed_out=False, over=watch.over)
-    return Outcome(process.returncode, stdout.text(), stderr.text(), timed_out=stopped)
+    return outcome_of(process.returncode, stdout, stderr, stopped, watch.over)
 
 
 def _kill(group: int) -> None:
@@ -146,11 +165,16 @@ def _kill_all() -> None:
         _kill(group)
 
 
-def limits(config: SandboxConfig, file_mb: int = MAX_FILE_MB) -> str:
+def check_command(argv: Sequence[str]) -> None:
+    """Raises InputError for a command that no program could be given."""
+    require(argv and not any("\0" in arg for arg in argv), "a command is empty or holds a NUL")
+
+
+def limits(config: SandboxConfig) -> str:
     """The shell command that sets the limits which the kernel can hold for each process."""
     # The watch always ends a command first. This ends a busy bare process whose parent was killed.
     cpu_s = math.ceil(config.timeout_s + 1) * (os.cpu_count() or 1)
-    flags = ["-c 0", f"-t {cpu_s}", f"-f {file_mb * 2048}"]
+    flags = ["-c 0", f"-t {cpu_s}", f"-f {MAX_FILE_MB * 2048}"]
     if sys.platform != "darwin":  # macOS refuses to limit memory
         # Not -v: V8, Go and the JVM reserve far more address space than they use.
         flags.append(f"-d {config.memory_mb << 10}")

@@ -62,6 +62,11 @@ class ProcessTree:
         self._marked = {pid for pid in everyone if _read(f"{pid}/cmdline").startswith(marker.encode())}
         self._roots = self._marked or {root}
 
+    @property
+    def first(self) -> int:
+        """The process from which the others descend."""
+        return min(self._roots)
+
     def usage(self) -> Usage:
         """Adds up what the processes are using now."""
         members = [pid for pid, origin in _TABLE.read().items() if not self._roots.isdisjoint(origin.lineage)]

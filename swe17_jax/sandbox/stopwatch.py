@@ -23,13 +23,23 @@ class Stopwatch:
     def running(self) -> Iterator[None]:
         """Times a block of code. Within it, the function `excuse` applies to this stopwatch."""
         token = _stopwatch.set(self)
-        self._since = started = time.monotonic()
+        self._since = time.monotonic()
         try:
             yield
         finally:
-            self._since = None
-            self._seconds += time.monotonic() - started
+            self._seconds, self._since = self.seconds, None
             _stopwatch.reset(token)
+
+    @contextlib.contextmanager
+    def paused(self) -> Iterator[None]:
+        """Leaves out a block of code that runs within `running`."""
+        self._seconds, self._since = self.seconds, None
+        token = _stopwatch.set(None)
+        try:
+            yield
+        finally:
+            _stopwatch.reset(token)
+            self._since = time.monotonic()
 
     def excuse(self, seconds: float) -> None:
         """Takes some seconds off the time."""
@@ -43,3 +53,9 @@ def excuse(seconds: float) -> None:
     """Takes some seconds off the stopwatch that this thread is running, if there is one."""
     if stopwatch := _stopwatch.get():
         stopwatch.excuse(seconds)
+
+
+def paused() -> contextlib.AbstractContextManager[None]:
+    """Stops this thread's stopwatch, if it has one, for a block of code."""
+    stopwatch = _stopwatch.get()
+    return stopwatch.paused() if stopwatch else contextlib.nullcontext()

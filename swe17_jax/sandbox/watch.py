@@ -1,6 +1,7 @@
 """Holds a running command to its totals: its own time, its memory, its processes and its files."""
 
 import contextlib
+import math
 import os
 import shutil
 import time
@@ -11,6 +12,7 @@ from swe17_jax.sandbox import procfs, stopwatch
 from swe17_jax.sandbox.config import MAX_PROCESSES, SandboxConfig
 
 LOOK_S = 0.05  # between two looks at a command
+MIN_FREE_BYTES = 1 << 20  # a disk with less is full
 _STARVED_FACTOR, _STARVED_S = 30, 120.0  # a command that has not had its time after so long never will
 _ENTRY_BYTES = 4096  # the least that a file or a folder counts for
 
@@ -18,9 +20,8 @@ _ENTRY_BYTES = 4096  # the least that a file or a folder counts for
 class Disk:
     """Bounds what a sandbox's folder may gain, over all of its commands."""
 
-    def __init__(self, root: str, limit_mb: int, counts_all_writes: bool = False) -> None:
-        """A container can write outside the folder too, so there all that a command writes is counted."""
-        self._root, self._counts_all_writes = root, counts_all_writes
+    def __init__(self, root: str, limit_mb: int) -> None:
+        self._root = root
         self.limit_mb = limit_mb
         self._start = self._size = self._measure()
 
@@ -31,8 +32,6 @@ class Disk:
         if not (time.monotonic() >= self._next_walk or is_filling or self._is_over):
             return False
         before, self._size = self._size, self._measure() + procfs.nameless_bytes(processes)
-        if self._counts_all_writes and procfs.written_bytes(processes) > self.limit_mb << 20:
-            return True
         return self._is_over and self._size > before
 
     @property
@@ -58,6 +57,34 @@ class Disk:
         return size
 
 
+class ContainerDisk:
+    """Bounds what a container may gain, whose files are too many to walk.
+
+    It is over its limit if it has written that much, and its disk has lost that much room. The first alone
+    would count a file that is rewritten, and the second the other containers.
+    """
+
+    def __init__(self, root: str, limit_mb: int) -> None:
+        """`root` is any path on the container's disk."""
+        self._root, self.limit_mb = root, limit_mb
+        self._start = self._free = self._free_now()
+
+    def is_overfull(self, processes: tuple[int, ...] = ()) -> bool:
+        """Whether it is over its limit and still growing. A later command may thus delete files."""
+        before, self._free = self._free, self._free_now()
+        if self._free < MIN_FREE_BYTES:
+            raise SandboxError("the disk that holds the containers is full")
+        limit = self.limit_mb << 20
+        is_filling = self._free < before and self._start - self._free > limit
+        return is_filling and procfs.written_bytes(processes) > limit
+
+    def _free_now(self) -> float:
+        try:
+            return shutil.disk_usage(self._root).free
+        except OSError:  # the engine runs as another user, or on another machine
+            return math.inf
+
+
 class Watch:
     """Checks one command against its limits, each time that `look` is called.
 
@@ -65,7 +92,9 @@ class Watch:
     is left out, so that other work on the machine changes no result.
     """
 
-    def __init__(self, config: SandboxConfig, processes: procfs.ProcessTree, disk: Disk | None) -> None:
+    def __init__(
+        self, config: SandboxConfig, processes: procfs.ProcessTree, disk: Disk | ContainerDisk | None
+    ) -> None:
         self._config, self._processes, self._disk = config, processes, disk
         self._started = self._looked = time.monotonic()
         self._own_s = self._cpu_s = 0.0

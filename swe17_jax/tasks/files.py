@@ -25,8 +25,11 @@ REPORT_FORMATS = (
 )
 _TEXTS = (
     *("report", "report_file", "image", "workdir"),
-    *("files_patch", "solution_patch", "tests_patch", "solution_command"),
+    *("files_patch", "solution_patch", "tests_patch", "solution_command", "start_command", "network_for"),
 )
+# A report may also name a parser of one of these packages, as in "swebench:parse_log_django".
+OFFICIAL_REPORTS = ("swebench:", "swesmith:")
+_NETWORK_FOR = ("verifier", "all", "nobody")
 _LIMITS = {"timeout_s": (float, 86_400), "memory_mb": (int, 1 << 24)}  # the type and the largest value
 _FIELDS = {field.name for field in dataclasses.fields(Task)} - {"extra"}
 
@@ -71,7 +74,8 @@ def dump_task(task: Task) -> dict[str, Any]:
         "cases": [dump_case(case) for case in task.cases],
         "tests": own(task.tests, repo.tests),
         "expected": list(task.expected) if task.expected != repo.expected else [],
-        **{name: getattr(task, name) for name in ("command", *_TEXTS, *_LIMITS)},
+        "never_skip": list(task.never_skip),
+        **{name: getattr(task, name) for name in ("command", "in_place", *_TEXTS, *_LIMITS)},
         "repo": repo.name,
     }
     return {
@@ -132,7 +136,9 @@ def parse_task(row: dict[str, Any], repos: Mapping[str, Repo] | None = None) -> 
             "" if row.get("family") is None else _name(row["family"], "family"),
             collections.ChainMap(tests, repo.tests) if repo else tests,  # type: ignore[arg-type]
             _command(row),
-            expected=_expected(row) or (repo.expected if repo else ()),
+            expected=_ids(row, "expected") or (repo.expected if repo else ()),
+            never_skip=_ids(row, "never_skip"),
+            in_place=_flag(row, "in_place"),
             repo=repo,
             extra={name: row[name] for name in sorted(row.keys() - _FIELDS) if row[name] is not None},
             **others,
@@ -150,13 +156,21 @@ def _check_verifier(task: Task, row: dict[str, Any]) -> None:
         not (task.cases and (task.tests or task.command)),
         "it has two verifiers: give 'cases', or else 'tests' or 'command'",
     )
+    is_official = task.report.startswith(OFFICIAL_REPORTS)
     require(
-        task.report in ("", *REPORT_FORMATS), f"'report' is {task.report[:80]!r}, not one of {REPORT_FORMATS}"
+        is_official or task.report in ("", *REPORT_FORMATS),
+        f"'report' is {task.report[:80]!r}, not one of {REPORT_FORMATS}",
     )
+    require(not (is_official and task.report_file), "an official parser reads no 'report_file'")
+    require(
+        task.network_for in ("", *_NETWORK_FOR),
+        f"'network_for' is {task.network_for[:80]!r}, not one of {_NETWORK_FOR}",
+    )
+    require(not (task.in_place and task.tests_patch), "'in_place' takes 'tests', and no 'tests_patch'")
     for field, needed in (
         *((field, "command") for field in ("image", "report", "tests_patch")),
         ("report_file", "report"),
-        ("workdir", "image"),
+        *((field, "image") for field in ("workdir", "in_place", "start_command")),
         ("expected", "report" if task.command else "tests"),
     ):
         require(getattr(task, needed) or not getattr(task, field), f"{field!r} needs {needed!r}")
@@ -197,7 +211,7 @@ def _distinct_tasks(rows: Iterable[tuple[int, dict[str, Any]]], source: str) -> 
 def _parse_repo(row: dict[str, Any]) -> Repo:
     files, tests = _files(row, "files"), _files(row, "tests")
     check_files(files | tests)
-    return Repo(text_of(row.get("name"), "repo/name"), files, tests, _expected(row))
+    return Repo(text_of(row.get("name"), "repo/name"), files, tests, _ids(row, "expected"))
 
 
 def _find_repo(name: Any, repos: Mapping[str, Repo]) -> Repo | None:
@@ -226,8 +240,13 @@ def _list(row: dict[str, Any], field: str) -> list[Any]:
     return value
 
 
-def _expected(row: dict[str, Any]) -> tuple[str, ...]:
-    return tuple(text_of(test, "expected") for test in _list(row, "expected"))
+def _ids(row: dict[str, Any], field: str) -> tuple[str, ...]:
+    return tuple(text_of(test, field) for test in _list(row, field))
+
+
+def _flag(row: dict[str, Any], field: str) -> bool:
+    require(row.get(field) in (None, True, False), f"{field!r} must be true or false")
+    return bool(row.get(field))
 
 
 def _command(row: dict[str, Any]) -> str:

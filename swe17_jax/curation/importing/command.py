@@ -8,7 +8,7 @@ from collections.abc import Callable, Iterator
 from pathlib import Path
 
 from swe17_jax.curation import pipeline
-from swe17_jax.curation.importing import harbor, humaneval, mbpp, swebench
+from swe17_jax.curation.importing import commits, harbor, humaneval, mbpp, swebench
 from swe17_jax.curation.importing.config import ImportConfig
 from swe17_jax.curation.importing.rows import Row, Unsupported, read_rows, text
 from swe17_jax.curation.pipeline import Verdict
@@ -17,7 +17,7 @@ from swe17_jax.progress import bar, say
 from swe17_jax.store.outputs import check_output
 from swe17_jax.tasks.files import parse_task
 
-# Returns a task file's row without its id. The row may hold a "remark" for the user.
+# Returns a task file's row without its id. The row may hold a "remark" for the user, and a `Repo` as "repo".
 Convert = Callable[[], Row]
 
 
@@ -48,6 +48,9 @@ def import_tasks(config: ImportConfig) -> None:
 def _entries(config: ImportConfig) -> Iterator[tuple[str, str, Convert]]:
     """Yields each entry's place in the input, its id, and a function that converts it."""
     path = Path(config.input).expanduser()
+    if config.commits:
+        yield from commits.entries(path, config)
+        return
     if path.is_dir() or path.name == harbor.CONFIG:
         for folder in harbor.folders(path):
             yield str(folder), folder.name, functools.partial(harbor.convert, folder, config)
@@ -80,7 +83,9 @@ def _verdict(task_id: str, convert: Convert) -> Verdict:
         row = convert()
     except Unsupported as error:
         return Verdict(task_id, reason=str(error))
-    return Verdict(task_id, parse_task({"id": task_id, **row}), row.get("remark", ""))
+    remark, repo = row.pop("remark", ""), row.pop("repo", None)
+    task = parse_task({"id": task_id, "repo": repo and repo.name, **row}, {repo.name: repo} if repo else {})
+    return Verdict(task_id, task, remark)
 
 
 def _is_chosen(task_id: str, ids: str) -> bool:

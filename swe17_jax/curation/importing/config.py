@@ -1,10 +1,14 @@
 """The settings that every importer reads."""
 
 import dataclasses
+import shlex
+from collections.abc import Sequence
 
 from swe17_jax.curation.pipeline import OUT_HELP
 from swe17_jax.grading.log_parsers import FORMATS
 from swe17_jax.options import option
+
+_MAX_ARGUMENT_CHARACTERS = 50_000
 
 
 @dataclasses.dataclass(frozen=True)
@@ -13,7 +17,8 @@ class ImportConfig:
 
     input: str = option(
         "",
-        "A JSON, JSON Lines or Parquet file, gzipped or not; or a Harbor task's folder, or a folder of them.",
+        "A JSON, JSON Lines or Parquet file, gzipped or not; a Harbor task's folder, or a folder of them; or "
+        "with --commits, a git repository.",
     )
     out: str = option("", OUT_HELP)
     ids: str = option(
@@ -29,6 +34,17 @@ class ImportConfig:
         "", "For repository tasks: another test command. {tests} stands for the task's test files."
     )
     report: str = option("", "The format of that command's output.", choices=("", *FORMATS))
+    commits: str = option(
+        "", "A range such as v1.0..HEAD. Each commit that changes code and tests is a task."
+    )
+
+    def command_for(self, tests: Sequence[str]) -> str:
+        """The command that `--command` gives for these test files, or an empty string."""
+        arguments = shlex.join(f"./{path}" if path.startswith("-") else path for path in tests)
+        # With none named, the whole suite runs.
+        return self.command.replace(
+            "{tests}", arguments if len(arguments) <= _MAX_ARGUMENT_CHARACTERS else ""
+        )
 
     def image_of(self, task_id: str) -> str:
         """The image that `--image` gives a task, or an empty string."""

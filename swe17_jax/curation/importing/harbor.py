@@ -3,11 +3,14 @@
 import base64
 import contextlib
 import itertools
+import math
 import posixpath
 import re
 import shlex
 from collections.abc import Iterator
 from pathlib import Path
+
+import msgspec
 
 from swe17_jax.curation.importing import harbor_config
 from swe17_jax.curation.importing.config import ImportConfig
@@ -20,13 +23,29 @@ MAX_FOLDER_FILES = 5_000
 
 _UNPACK = ".harbor_tests.sh"
 # reward.json comes first. In it, "reward" must be 1, or else every value. An inner object counts as 0.
-_VERIFY = r"""rm -rf /logs/verifier && mkdir -p /logs/verifier || exit
+_VERIFY = r"""rm -rf /logs/verifier && mkdir -p /logs/verifier && sleep 0.5 || exit
+if compgen -G '/logs/verifier/reward.*'; then echo "A process of the agent's writes the reward."; exit 1; fi
 /tests/test.sh
 reward=$(cat /logs/verifier/reward.json 2>/dev/null || cat /logs/verifier/reward.txt)
 reward=$(sed -E ':a; s/(.)\{[^{}]*\}/\10/; ta' <<<"${reward//[[:space:]]}")
 grep -Eq '^1(\.0*)?$|[{,]"reward":1(\.0*)?[,}]|^\{("[^"]*":1(\.0*)?,?)+\}$' <<<"$reward"
 """
-_DOWNLOADS = re.compile(r"\b(?:apt(?:-get)?|pip3?|npm) (?:update|install)\b|\b(?:curl|wget|uvx) ")
+# Each line of these scripts is searched for a package manager, or for an address that is not this machine's.
+_DOWNLOADS = re.compile(
+    r"^(?!\s*#|.*(?:--no-index|--offline|\.(?:whl|deb)\b)).*?(?:"
+    r"\b(?:apt(?:-get)?|pip3?|npm|conda)(?: -\S+)* (?:update|install)\b|\buvx |\buv (?:add|sync)\b"
+    r"|\b(?:curl|wget|git clone) [^\n]{0,200}?https?://(?!localhost|127\.)\w)",
+    re.MULTILINE,
+)
+# An entry point usually starts services and then runs its arguments. One that never does gets ten seconds.
+_RUN_ENTRYPOINT = """{entrypoint} sh -c ': >/logs/.started; exec sleep infinity' >/dev/null 2>&1 &
+for _ in {{1..100}}; do rm /logs/.started 2>/dev/null && break; sleep 0.1; done
+"""
+_AWAIT_HEALTH = """until bash -c {command} >/dev/null 2>&1; do
+    ((SECONDS < {patience})) || {{ echo "its healthcheck fails" >&2; exit 1; }}
+    sleep 0.5
+done
+"""
 
 
 def folders(path: Path) -> list[Path]:
@@ -57,21 +76,27 @@ def convert(folder: Path, config: ImportConfig) -> Row:
         remarks.append(
             f"build: first run {shlex.join(['docker', 'build', '-t', image, f'{folder}/environment'])}"
         )
-    if not config.command and _DOWNLOADS.search(script):
-        remarks.append("network: tests/test.sh seems to download, and the sandbox has no network")
-    workdir = config.workdir or settings.environment.workdir  # with none, the image's own
-    if workdir == "/":
-        raise Unsupported("workdir: it works in /, which cannot be a workspace; give --workdir")
+    if skills := settings.environment.skills_dir:
+        prompt = (
+            f"{prompt.rstrip()}\n\nYour skills are the folders in {skills}. Each has a SKILL.md to read.\n"
+        )
 
-    solution = ""
+    solution = solve = ""
     if (folder / "solution/solve.sh").exists():
         variables = harbor_config.exports({"DEBIAN_FRONTEND": "noninteractive", **settings.solution.env})
         solution = f"{_unpack(folder, 'solution')}{variables}/solution/solve.sh\n"
+        solve = _text(folder, "solution/solve.sh")
+    network_for = _network_for(settings, solve, "" if config.command else script)
+    if network_for in ("verifier", "all"):
+        remarks.append(f"network: its scripts download, so it needs --sandbox.network={network_for}")
     run = config.command.replace("{tests}", "/tests") or _VERIFY
     return {
         "prompt": prompt,
         "image": image,
-        "workdir": workdir,
+        "workdir": config.workdir or settings.environment.workdir,  # with none, the image's own
+        "in_place": True,
+        "network_for": network_for,
+        "start_command": _start(settings, _text(folder, "environment/Dockerfile") if has_dockerfile else ""),
         "files": {} if has_dockerfile else _uploads(folder),
         "solution_command": solution,
         "tests": {_UNPACK: _unpack(folder, "tests")},
@@ -81,6 +106,32 @@ def convert(folder: Path, config: ImportConfig) -> Row:
         "memory_mb": settings.memory_mb(),
         "remark": "; ".join(remarks),
     }
+
+
+def _network_for(settings: harbor_config.Config, solve: str, test: str) -> str:
+    """Harbor allows the network unless a task forbids it, so only the scripts show who needs it."""
+    agent, verifier = map(settings.allows_network, (settings.agent, settings.verifier))
+    if not (agent or verifier):
+        return "nobody"
+    if agent and _DOWNLOADS.search(solve):
+        return "all"
+    return "verifier" if verifier and _DOWNLOADS.search(test) else ""
+
+
+def _start(settings: harbor_config.Config, dockerfile: str) -> str:
+    """A script for what Harbor does before the agent begins."""
+    script = "mkdir -p /logs/agent /logs/verifier /logs/artifacts\n"
+    entrypoints = re.findall(r"(?im)^[ \t]*ENTRYPOINT[ \t]+(.+)", dockerfile.replace("\\\n", ""))
+    if entrypoints:
+        try:
+            argv = msgspec.json.decode(entrypoints[-1], type=list[str])
+        except msgspec.DecodeError:  # Docker then gives it to a shell
+            argv = ["/bin/sh", "-c", entrypoints[-1]]
+        script += _RUN_ENTRYPOINT.format(entrypoint=shlex.join(argv))
+    if check := settings.environment.healthcheck:
+        patience = math.ceil(min(check.start_period_sec + check.retries * check.interval_sec, 500))
+        script += _AWAIT_HEALTH.format(command=shlex.quote(check.command), patience=f"{patience} + 10")
+    return script
 
 
 def _unsupported_files(folder: Path) -> Iterator[str]:

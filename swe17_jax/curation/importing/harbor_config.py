@@ -24,6 +24,15 @@ class Phase(msgspec.Struct):
     collect: list[Any] = []
 
 
+class Healthcheck(msgspec.Struct):
+    """How to tell that the task's services are up."""
+
+    command: str
+    interval_sec: float = 5.0
+    start_period_sec: float = 0.0
+    retries: int = 3
+
+
 class Environment(msgspec.Struct):
     """The [environment] table of task.toml."""
 
@@ -37,7 +46,8 @@ class Environment(msgspec.Struct):
     tpu: Any = None
     mcp_servers: list[Any] = []
     skills_dir: str = ""
-    healthcheck: Any = None
+    healthcheck: Healthcheck | None = None
+    allow_internet: bool = True  # the older spelling of network_mode
     env: dict[str, str] = {}
 
 
@@ -56,10 +66,8 @@ class Config(msgspec.Struct):
         features = {
             "steps: it has several steps": self.steps,
             "mcp_servers: it needs MCP servers": place.mcp_servers,
-            "skills_dir: it gives the agent skills": place.skills_dir,
             "gpus: it needs an accelerator": place.gpus or place.tpu,
             f"os: it needs {place.os[:40]}": place.os.lower() != "linux",
-            "healthcheck: it waits for a service": place.healthcheck,
             "env: it sets variables for the agent": place.env,
             "network: it needs listed hosts": "allowlist"
             in (p.network_mode for p in (place, verifier, self.agent)),
@@ -71,6 +79,11 @@ class Config(msgspec.Struct):
             ),
         }
         return (name for name, used in features.items() if used)
+
+    def allows_network(self, phase: Phase) -> bool:
+        """Whether Harbor gives the agent, or the verifier, the network."""
+        default = "public" if self.environment.allow_internet else "no-network"
+        return (phase.network_mode or self.environment.network_mode or default) == "public"
 
     def memory_mb(self) -> int:
         """The task's memory limit in MB, from either spelling."""
