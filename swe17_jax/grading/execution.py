@@ -57,7 +57,7 @@ class Executor:
                 sandbox.put({path: None for path in sandbox.files() if suites.is_report(self._task, path)})
         except InputError as error:
             return Trial("bad_files", output=str(error))
-        return suites.run_command(sandbox, self._task, Scope())
+        return suites.run_command(sandbox, self._task, Scope((), {}, (), ()))
 
     def solution(self) -> Submission:
         """The task's solution as changed files. A patch or a script is applied once to find them.

@@ -20,7 +20,7 @@ class Trial:
     findings: frozenset[str] = frozenset()  # what the guard reported
     watched: frozenset[str] = frozenset()  # the files that the guard treated as the answer
     gentle: bool = False  # whether the guard only watched, and neither hid nor instrumented the tests
-    # Tests that did not pass, but that an official grader accepts. They count if it is so for the solution too.
+    # Tests that did not pass, but that an official grader accepts. They count if the solution's are the same.
     excused: frozenset[str] = frozenset()
 
 

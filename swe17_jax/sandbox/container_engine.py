@@ -148,7 +148,7 @@ def engine_with(config: SandboxConfig, image: str) -> str:
     engine = working(config.container, image)
     if not config.pull:
         raise SandboxError(
-            f"the image {image!r} is not on this machine; give --sandbox.pull, or run `{_pull(engine, image)}`"
+            f"the image {image!r} is not here; give --sandbox.pull, or run `{_pull(engine, image)}`"
         )
     with _pulling[image]:  # a group's episodes all ask at once
         if not _has(engine, image):

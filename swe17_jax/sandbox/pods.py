@@ -179,8 +179,8 @@ class Pod:
         config = SandboxConfig(timeout_s=_REQUEST_S)
         if shell.run(self, _REACH_CLUSTER, b"", config).status == 0:
             raise SandboxError(
-                f"pods in the namespace {self._namespace!r} can reach the network. Apply launch/sandboxes.yaml, "
-                "in a cluster that enforces network policies"
+                f"pods in the namespace {self._namespace!r} can reach the network. "
+                "Apply launch/sandboxes.yaml, in a cluster that enforces network policies"
             )
         _isolating.add(self._namespace)
 

@@ -20,11 +20,11 @@ _ANSWER_S = 120.0  # for the shell to begin a command, or to end one that it was
 _CANNOT_RUN = 126
 
 # A request is a line with a token and the size of its input, and then a script that ends in a NUL. The shell
-# answers with the token and "+" on both streams, takes the input, and runs the script. Meanwhile "s" stops the
-# script and "k" kills every process. The token and the status end both streams, and a newline confirms that.
+# answers with the token and "+" on both streams, takes the input, and runs the script. Meanwhile "s" stops
+# the script and "k" kills every process. The token and the status end both streams, and a newline confirms it.
 #
-# Output passes through pipes of the command's own, so that a service which it leaves running can neither block
-# nor write into a later answer.
+# Output passes through pipes of the command's own, so that a service which it leaves running can neither
+# block nor write into a later answer.
 SHELL = f"""
 exec 8<&0 9>&2 </dev/null 2>/dev/null
 set -m
@@ -145,7 +145,7 @@ def run(
     config: SandboxConfig,
     asleep: Callable[[], None] = lambda: None,
 ) -> Reply:
-    """Runs a bash script under the limits of `config`. Calls `asleep` whenever the script is seen to sleep."""
+    """Runs a bash script under the limits of `config`. Calls `asleep` when it is seen to sleep."""
     token, limit = secrets.token_hex(16).encode(), config.output_kb << 10
     streams = {STDOUT: _Stream(token, limit), STDERR: _Stream(token, limit)}
     stdout, stderr = streams[STDOUT].capture, streams[STDERR].capture

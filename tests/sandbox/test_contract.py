@@ -13,19 +13,23 @@ import pytest
 
 from swe17_jax.errors import InputError, SandboxError
 from swe17_jax.protocols import Outcome
-from swe17_jax.records import Task
+from swe17_jax.records import Kind, Node, Task
 from swe17_jax.sandbox import SandboxConfig, check_sandbox, open_sandbox
-from swe17_jax.sandbox.config import KINDS
-from tests.support.images import image, podman  # noqa: F401
+from tests.support.containers import CONTAINERS, container, image, pod, podman  # noqa: F401
 
 
-@pytest.fixture(params=[*KINDS, "container"])
+LOCAL = ("bubblewrap", "unisolated")
+only_local = pytest.mark.parametrize("kind", LOCAL, indirect=True)
+only_lasting = pytest.mark.parametrize("kind", CONTAINERS, indirect=True)
+
+
+@pytest.fixture(params=[*LOCAL, *CONTAINERS])
 def kind(request):
     """The config and the task that choose it."""
-    if request.param in KINDS:
+    if request.param in LOCAL:
         return SandboxConfig(kind=request.param), Task("t", "", {}, {})
-    config = SandboxConfig(container=request.getfixturevalue("podman"))
-    return config, Task("t", "", {}, {}, image=request.getfixturevalue("image")())
+    config, image = request.getfixturevalue(request.param)
+    return config, Task("t", "", {}, {}, image=image())
 
 
 @pytest.fixture
@@ -82,6 +86,7 @@ def test_files_last_between_commands_and_are_not_shared(make):
     assert sh(make(), "ls -A; ls -A $TMPDIR").stdout == ""
 
 
+@only_local
 @pytest.mark.parametrize(("ending", "timed_out"), [("", False), ("time.sleep(999)", True)])
 def test_no_process_outlives_a_command(make, host, ending, timed_out):
     code = f"""
@@ -97,6 +102,48 @@ print("hi", flush=True)
     assert (outcome.stdout, outcome.timed_out, outcome.exit_code != 0) == ("hi\n", timed_out, timed_out)
     with next(host.glob("*/workspace/lock")).open() as lock:
         fcntl.flock(lock, fcntl.LOCK_EX)  # free only once the child is dead
+
+
+@only_lasting
+def test_services_and_files_anywhere_last_but_a_command_that_times_out_does_not(make):
+    sandbox = make(timeout_s=2)
+    service = "while echo noise && echo noise >&2; do if [ -e ask ]; then mv ask answer; fi; done"
+    sh(sandbox, f"echo a >/bin/new; chmod 700 /bin/new; {service} &")
+    assert sh(sandbox, "flock held sleep 999").timed_out
+    script = "flock held touch ask; until [ -e answer ]; do sleep 0.01; done; stat -c %a /bin/new"
+    assert sh(sandbox, script) == Outcome(0, "700\n", "", timed_out=False)
+    assert sandbox.read("answer") == ""
+
+
+@only_lasting
+def test_a_command_cannot_break_the_sandbox_and_so_escape_its_score(make):
+    sandbox = make(timeout_s=2)
+    for script in ("kill -9 -1", "kill -TERM -1 1 $PPID", "kill -STOP $$", "rm -rf /.swe17 $PWD"):
+        sh(sandbox, script)
+        assert sh(sandbox, "echo hi") == Outcome(0, "hi\n", "", timed_out=False), script
+    sh(sandbox, "rm /bin/cat")
+    assert sh(sandbox, "true").exit_code == 126
+    with pytest.raises(InputError, match="lacks"):
+        sandbox.files()
+
+
+def test_any_node_is_put_and_found_again_and_no_link_is_followed(make):
+    sandbox = make()
+    sh(sandbox, "mkdir d gone; echo kept >d/f; echo old >run; chmod 755 run; ln -s d link; ln -s d was")
+    assert list(sandbox.nodes(["link/f", "absent", "../x"])) == []
+    before = sandbox.digests(sandbox.walk(lambda *_: False))
+    nodes = {
+        "-a b\n'$(c)\\\udcff": Node(Kind.FILE, bytes(range(256)) * 999, 0o640),
+        "new": Node(Kind.FOLDER, b"", 0o700),
+        "to": Node(Kind.LINK, b"-no where", 0o777),
+        "was/f": Node(Kind.FILE, b""),
+    }
+    sandbox.put(nodes | {"run": "new\n", "gone": None, "link/f": None})
+    assert dict(sandbox.nodes([*nodes, "run"])) == nodes | {"run": Node(Kind.FILE, b"new\n", 0o755)}
+    after = sandbox.digests(sandbox.walk(lambda *_: False))
+    assert {path for path, _ in before.items() ^ after.items()} == {*nodes, "run", "gone", "was"}
+    sandbox.put({path: "x" * 256 * 999 for path in list(nodes)[:1]})
+    assert sandbox.digests(after) != after
 
 
 def test_background_process_does_not_hold_the_call(make):
@@ -117,7 +164,7 @@ def test_bad_bytes_are_replaced_in_output_and_kept_in_files(make):
     sandbox = make()
     assert sh(sandbox, r"printf '\377' | tee f").stdout == "\ufffd"
     sandbox.write("g", sandbox.read("f"))
-    assert sandbox.get("g").data == b"\xff"
+    assert dict(sandbox.nodes(["g"]))["g"].data == b"\xff"
 
 
 @pytest.mark.skipif(sys.platform == "darwin", reason="macOS has no limit on address space")
@@ -187,6 +234,7 @@ def test_close_removes_deep_and_locked_folders(make, host):
         sandbox.write("a", "")
 
 
+@only_local
 def test_full_disk_is_a_broken_sandbox(make, host, monkeypatch):
     full = shutil.disk_usage(host)._replace(free=0)
     monkeypatch.setattr(shutil, "disk_usage", lambda path: full)

@@ -24,8 +24,8 @@ from swe17_jax.sandbox.interpreter import BASE
 
 _BASE_IMAGE = "localhost/swe17-test"
 _PROGRAMS = """
-    sh bash git cat chmod chown cp dirname env find flock grep head id ln ls mkdir mkfifo mv nice rm
-    sed sleep stat tee touch true false xargs yes
+    sh bash git base64 cat chmod chown cmp cp dirname env find flock grep head id ln ls md5sum mkdir mkfifo
+    mv nice readlink rm sed sleep stat tee timeout touch true false xargs yes
 """
 _STDLIB_FOLDERS = ("collections", "encodings", "importlib", "json", "re", "unittest")
 _COMPILED = ("_posixsubprocess", "_socket", "_struct", "array", "fcntl", "math", "select")
