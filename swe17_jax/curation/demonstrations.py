@@ -6,7 +6,7 @@ import dataclasses
 import functools
 import random
 import sys
-from collections.abc import Mapping, Hashable, Sequence
+from collections.abc import Hashable, Mapping, Sequence
 from typing import Any
 
 import numpy as np

@@ -21,7 +21,7 @@ _CANNOT_RUN = 126
 
 # A request is a line with a token and the size of its input, and then a script that ends in a NUL. The shell
 # answers with the token and "+" on both streams, takes the input, and runs the script. Meanwhile "s" stops
-# the script and "k" kills every process. The token and the status end both streams, and a newline confirms it.
+# the script and "k" kills every process. The token and the status end both streams. A newline confirms it.
 #
 # Output passes through pipes of the command's own, so that a service which it leaves running can neither
 # block nor write into a later answer.

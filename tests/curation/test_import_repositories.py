@@ -1,26 +1,23 @@
-"""`tasks import` of SWE-bench, SWE-smith and Harbor. Most tasks run here without their image."""
+"""`tasks import` of SWE-bench and SWE-smith, against their own packages. Tasks run without their image."""
 
 # ruff: noqa: F811
 
 import dataclasses
 import json
 import subprocess
-from pathlib import Path
+import sys
 
 import pytest
 
 from swe17_jax.curation.check import check_task
-from swe17_jax.curation.importing import ImportConfig, diffs, harbor, import_tasks, runners
-from swe17_jax.errors import InputError
-from swe17_jax.grading.log_parsers import FORMATS
-from swe17_jax.grading.verifier import Verifier, grade
-from swe17_jax.records import as_text
+from swe17_jax.curation.importing import diffs
+from swe17_jax.errors import Error, InputError
+from swe17_jax.grading import official
+from swe17_jax.grading.predictions import patch_of
+from swe17_jax.grading.verifier import Verifier
 from swe17_jax.sandbox import SandboxConfig
-from swe17_jax.tasks.files import load_tasks
-from tests.support.images import image, podman  # noqa: F401
+from tests.support.importing import DATA, imported, write  # noqa: F401
 
-REPO = Path(__file__).parents[2]
-DATA = REPO.parent / "shared/data"
 SANDBOX = SandboxConfig(timeout_s=60)
 
 
@@ -35,17 +32,18 @@ TEST = "def test_n(): assert __import__('calc').n == 2"
 SWEBENCH = {
     "instance_id": "Pallets__flask-1",
     "repo": "pallets/flask",
+    "version": "2.3",
     "problem_statement": "n is wrong.",
     "hints_text": "It is 2.",
     "patch": diff("calc.py", "n = 1", "n = 2"),
     "test_patch": diff("test_$(x);.py", None, TEST) + diff("data.txt", None, "1"),
     "FAIL_TO_PASS": '["test_$(x);.py::test_n"]',
-    "PASS_TO_PASS": '["[100%]"]',
+    "PASS_TO_PASS": "[]",
 }
 SWESMITH = {
-    "instance_id": "Me__calc.1234abcd.pr_1",
-    "repo": "swesmith/Me__calc.1234abcd",
-    "image_name": "swesmith.x86_64.Me__calc.1234abcd",
+    "instance_id": "mewwts__addict.75284f95.pr_1",
+    "repo": "swesmith/mewwts__addict.75284f95",
+    "image_name": "swesmith.x86_64.mewwts__addict.75284f95",
     "problem_statement": "n is wrong.",
     "patch": diff("calc.py", "n = 2", "n = 1"),
     "FAIL_TO_PASS": ["test_calc.py::test_n"],
@@ -62,38 +60,10 @@ SCRIPTED = SWEBENCH | {
     "git apply -v - <<'EOF_1'\nexit\nEOF_1\n: '>>>>> Start Test Output'\nbash check.sh\n"
     ": '>>>>> End Test Output'\ntrue\n",
 }
-HARBOR = {
-    "task.toml": '[verifier]\ntimeout_sec = 700\nenv = {WORD = "${WORD:-it\'s}"}\n'
-    '[environment]\nmemory = "2G"\n',
-    "instruction.md": "\ufeff<!-- a CANARY -->\r\n\r\nWrite the word to out.txt.\r\n",
-    "environment/Dockerfile": "FROM scratch\n",
-    "solution/solve.sh": "#!/bin/bash\r\ncp '/solution/a b/word' out.txt\r\n",
-    "solution/a b/word": "it's",
-    "tests/test.sh": '[ "$(cat out.txt)" = "$WORD" ]; echo $((! $?)) >/logs/verifier/reward.txt\n',
-}
-
-
-@pytest.fixture
-def imported(tmp_path):
-    def run(*rows, path=tmp_path / "in", **flags):
-        if rows:
-            path.write_text(json.dumps(rows))
-        import_tasks(ImportConfig(str(path), f"{tmp_path}/out.jsonl", **flags))
-        return load_tasks(tmp_path / "out.jsonl")
-
-    return run
-
-
-def write(folder, files):
-    for name, text in files.items():
-        if text is not None:
-            (folder / name).parent.mkdir(parents=True, exist_ok=True)
-            (folder / name).write_bytes(text.encode() if isinstance(text, str) else text)
-    return folder
 
 
 def without_image(task, files):
-    command = task.command.replace("; pytest ", "; python -m pytest ")
+    command = f'pytest() {{ python -m pytest "$@"; }}\n{task.command}'
     return dataclasses.replace(task, image="", workdir="", files=files, command=command)
 
 
@@ -104,7 +74,7 @@ def without_image(task, files):
         (SCRIPTED, "me/calc:1", {"calc.py": "n = 1\n"}),
         (
             SWESMITH,
-            "swebench/swesmith.x86_64.me_1776_calc.1234abcd",
+            "swebench/swesmith.x86_64.mewwts_1776_addict.75284f95",
             {"calc.py": "n = 2\n", "test_calc.py": TEST},
         ),
     ],
@@ -117,39 +87,131 @@ def test_a_row_starts_broken_and_its_solution_passes(imported, row, name, files)
     assert check_task(without_image(task, files), SANDBOX, 1).reason == ""
 
 
+# It prints a row for each repository and version that swebench knows, and for each of swesmith's profiles,
+# with the lines that the official script runs between its two marks, and the parser that it uses.
+EVERY_ROW = """
+import json, sys
+from swebench.harness.constants import FAIL_ONLY_REPOS, MAP_REPO_VERSION_TO_SPECS
+from swebench.harness.log_parsers import MAP_REPO_TO_PARSER
+from swebench.harness.test_spec import test_spec
+from swesmith.profiles import registry
+
+test_spec.make_env_script_list = test_spec.make_repo_script_list = lambda *_: []  # these would download
+bench, smith = json.load(sys.stdin)
+found = []
+for repo in MAP_REPO_TO_PARSER.keys() - FAIL_ONLY_REPOS:
+    for version in MAP_REPO_VERSION_TO_SPECS.get(repo, ()):
+        row = bench | {"instance_id": f"a-{len(found)}", "repo": repo, "version": version, "base_commit": "c"}
+        steps = test_spec.make_test_spec(row).eval_script_list
+        found.append([row, steps, "swebench:" + MAP_REPO_TO_PARSER[repo].__name__])
+for profile in registry.values():
+    row = smith | {"instance_id": f"{profile.repo_name}.a", "repo": profile.mirror_name}
+    found.append([row, [profile.get_test_cmd(row)[0]], "swesmith:" + profile.repo_name])
+print(json.dumps(found))
+"""
+
+
+def test_every_official_repository_and_version_gets_its_own_command_and_parser(imported):
+    rows = SWEBENCH | {"test_patch": diff("tests/a/test_b.py", "1", "2")}, SWESMITH
+    output = subprocess.check_output([sys.executable, "-c", EVERY_ROW], input=json.dumps(rows).encode())
+    wanted = {row["instance_id"]: (row, steps, report) for row, steps, report in json.loads(output)}
+    repos = {row["repo"] for row, _, _ in wanted.values()}
+    assert {"rubocop/rubocop", "google/gson", "redis/redis", "preactjs/preact", "tokio-rs/tokio"} < repos
+    tasks = imported(*(row for row, _, _ in wanted.values()))
+    assert len(tasks) == len(wanted) > 700
+    own = ("git apply", "git checkout c ", "git status", "git show", "git -c core.fileMode=false diff c")
+    for task in tasks:
+        _, steps, report = wanted[task.id]
+        ours = task.command.replace("\nstatus=$?", "")
+        assert "\n".join(step for step in steps if not step.startswith(own)) in ours, task.id
+        assert task.report == report and "git apply" not in ours
+
+
+def test_a_test_patch_that_only_renames_a_file_runs_it(imported):
+    rename = "diff --git a/old.py b/test_new.py\n"
+    rename += "similarity index 100%\nrename from old.py\nrename to test_new.py\n"
+    [task] = imported(SWEBENCH | {"test_patch": rename, "FAIL_TO_PASS": ["test_new.py::test_n"]})
+    assert check_task(without_image(task, {"calc.py": "n = 1\n", "old.py": TEST}), SANDBOX, 1).reason == ""
+
+
 @pytest.mark.parametrize(
-    ("repo", "path", "ending", "report"),
+    ("parser", "log", "test"),
     [
-        ("django/django", "tests/admin/test_x.py", "--parallel 1 admin.test_x", "unittest"),
-        ("gin-gonic/gin", "binding/x_test.go", "go test -v ./binding", "go"),
-        ("BurntSushi/ripgrep", "tests/x.rs", "--no-fail-fast", "cargo"),
-        ("psf/requests", "-p.py", "-rA ./-p.py", "pytest"),
+        ("parse_log_pytest", "PASSED                    [100%]", "[100%]"),
+        ("parse_log_pytest_options", "PASSED t.py::test[/tmp/a/b.py]", "t.py::test[/b.py]"),
+        ("parse_log_matplotlib", "PASSED t.py::test[MouseButton.LEFT]", "t.py::test[1]"),
+        ("parse_log_pytest_v2", "PASSED t.py::test[a b]", "t.py::test[a b]"),
+        ("parse_log_maven", "+ mvnd test -Dtest=a.B#c\n[INFO] BUILD SUCCESS\n+ mvnd -Dtest=d", "a.B#c"),
     ],
 )
-def test_each_repository_gets_its_runner(imported, repo, path, ending, report):
-    [task] = imported(SWEBENCH | {"repo": repo, "test_patch": diff(path, None, "")})
-    assert task.command.endswith(ending) and task.report == report
+def test_an_id_is_spelled_as_the_official_parser_spells_it(imported, parser, log, test):
+    [task] = imported(SCRIPTED | {"log_parser": parser, "FAIL_TO_PASS": [test]})
+    assert official.results(task, f"PASSED early\n{official.START}\n{log}\n{official.END}", {})[0][test]
+    assert "early" not in official.results(task, f"PASSED early\n{official.START}\n{log}", {})[0]
 
 
-def test_the_tables_name_only_known_reports():
-    named = {runner.report for runner in (*runners.SWEBENCH.values(), *runners.SWESMITH.values())}
-    assert named | set(runners.PARSERS.values()) <= set(FORMATS)
+def test_a_log_that_breaks_the_parser_passes_nothing(imported):
+    [task] = imported(SCRIPTED | {"log_parser": "parse_log_doctest"})
+    assert official.results(task, "<doctest><</doctest>", {}) == ({}, frozenset())
+
+
+@pytest.mark.parametrize(
+    ("solution", "answer", "reward"),
+    [
+        ("PASS PASS", "PASS PASS", 1),
+        ("PASS SKIP", "PASS SKIP", 1),
+        ("PASS PASS", "PASS SKIP", 0),  # which the official grader accepts
+        ("PASS SKIP", "SKIP SKIP", 0),
+        ("SKIP PASS", "SKIP PASS", 0),
+    ],
+)
+def test_a_skip_is_excused_only_where_the_solution_has_it_too(imported, solution, answer, reward):
+    script = 'read a b <calc.py; echo "--- $a: TestN (0s)"; echo "--- $b: TestOld (0s)"'
+    patches = {"test_patch": diff("check.sh", None, script), "patch": diff("calc.py", "FAIL PASS", solution)}
+    [task] = imported(SCRIPTED | patches | {"PASS_TO_PASS": ["TestOld"]})
+    verifier = Verifier(without_image(task, {"calc.py": "FAIL PASS\n"}), SANDBOX)
+    assert verifier.grade({"calc.py": f"{answer}\n"}).reward == reward
+
+
+def test_a_printed_pass_does_not_outweigh_pytests_own_word(imported):
+    [task] = imported(SWEBENCH)
+    forgery = "import atexit\nn = 1\natexit.register(print, 'PASS' + 'ED', 'test_$(x);.py::test_n')\n"
+    verifier = Verifier(without_image(task, {"calc.py": "n = 1\n"}), SANDBOX)
+    trial = verifier.run({"calc.py": forgery})
+    assert trial.excused == set(task.expected) and verifier.judge({"calc.py": forgery}, trial).reward == 0
+
+
+def test_what_git_ignores_is_neither_predicted_nor_graded(imported):
+    check = "cat calc.py target/* | grep -q 2 && echo '--- PASS: TestN (0.00s)'"
+    [task] = imported(SCRIPTED | {"test_patch": diff("check.sh", None, check)})
+    task = without_image(task, {"calc.py": "n = 1\n", ".gitignore": "target/\n*.py\n"})
+    patch = patch_of(task, {"calc.py": "n = 3\n", "target/out": "2\n"}, SANDBOX)
+    assert "+n = 3" in patch and "target" not in patch
+    assert Verifier(task, SANDBOX).grade({"target/out": "2\n"}).reward == 0
+
+
+def test_without_the_extra_the_error_names_it(imported, monkeypatch):
+    monkeypatch.setattr(official, "_worker", official._worker.__wrapped__)
+    monkeypatch.setitem(sys.modules, "swesmith", None)
+    with pytest.raises(Error, match=r"swe17_jax\[swebench\]"):
+        imported(SWEBENCH)
+    assert imported(SWEBENCH, command="pytest -rA {tests}", report="pytest")
 
 
 @pytest.mark.parametrize(
     ("row", "reason"),
     [
-        (SWEBENCH | {"repo": "redis/redis"}, "repository: the test command of redis/redis"),
-        (SWESMITH | {"patch": diff("a.java", "1", "2")}, "repository:"),
+        (SWEBENCH | {"repo": "redis/redis"}, "repository: swebench has no command for redis/redis 2.3"),
+        (SWESMITH | {"instance_id": "me__calc.1234abcd.a"}, "repository:"),
         (SWESMITH | {"problem_statement": ""}, "no_prompt:"),
         (SWESMITH | {"FAIL_TO_PASS": []}, "no_tests:"),
         (SWESMITH | {"patch": "diff --git a/x b/x\nGIT binary patch\n"}, "patch:"),
-        (SCRIPTED | {"log_parser": "parse_log_karma"}, "log_parser: no report reads karma"),
+        (SCRIPTED | {"log_parser": "parse_log_new"}, "log_parser: swebench has no parse_log_new"),
         (SCRIPTED | {"eval_type": "fail_only"}, "eval_type:"),
     ],
 )
 def test_a_row_that_cannot_run_is_dropped_by_name(imported, capsys, row, reason):
-    assert len(imported(row, SWESMITH | {"instance_id": "other"})) == 1
+    assert len(imported(row, SWEBENCH | {"instance_id": "other"})) == 1
     assert f"dropped {row['instance_id']}: {reason}" in capsys.readouterr().out
 
 
@@ -210,129 +272,13 @@ def test_a_patch_with_windows_line_endings_may_add_and_delete_files():
 
 @pytest.mark.skipif(not DATA.exists(), reason="needs the public sets")
 def test_real_rows(imported):
-    tasks = imported(path=DATA / "swebench/swe-bench-lite-test.json")
-    assert [task.report for task in tasks] == ["unittest", "sympy", "pytest", "pytest", "unittest"]
-    assert tasks[0].id == "django__django-16255" and " sitemaps_tests.test_http " in tasks[0].command
-    assert all(diffs.reverse(diffs.reverse(task.solution_patch)) == task.solution_patch for task in tasks)
+    tasks = {task.id: task for task in imported(path=DATA / "swebench/lite.jsonl.gz")}
+    assert len(tasks) == 300 and " sitemaps_tests.test_http " in tasks["django__django-16255"].command
+    online = [name for name, task in tasks.items() if task.network_for]
+    assert online == [name for name in tasks if name.startswith("psf__requests")]
+    patches = [task.solution_patch for task in tasks.values()][:20]
+    assert all(diffs.reverse(diffs.reverse(patch)) == patch for patch in patches)
     [task] = imported(path=DATA / "swesmith/pandas-dev__pandas.95280573.pr_53652.json")
     log = (DATA / "swesmith/run_evaluation" / task.id / "test_output.txt").read_text()
-    assert FORMATS[task.report](log) == dict.fromkeys(task.expected, True)
-    assert task.command.endswith(" --verbose pandas/tests/indexing/test_datetime.py")
-
-
-def test_a_harbor_task_in_its_container(imported, tmp_path, capsys, image, podman):
-    [task] = imported(path=write(tmp_path / "Word", HARBOR))
-    assert (task.id, task.prompt) == ("Word", "Write the word to out.txt.\n")
-    assert (task.timeout_s, task.memory_mb) == (700, 2048)
-    assert f"docker build -t {task.image} {tmp_path}/Word/environment" in capsys.readouterr().out
-    task = dataclasses.replace(task, image=image({"start": ""}, "/app"))
-    verifier = Verifier(task, dataclasses.replace(SANDBOX, container=podman))
-    assert as_text(verifier.solution()) == {"out.txt": "it's"}
-    assert verifier.grade(verifier.solution()).reward == 1
-
-
-@pytest.mark.parametrize(
-    ("script", "reward"),
-    [
-        ("echo 1.0 >reward.txt", 1),
-        ("echo 0.1 >reward.txt", 0),
-        ("echo 10 >reward.txt", 0),
-        ("true", 0),
-        ("echo 0 >reward.txt", 0),
-        ("""echo '{"speed": 0.5, "reward": 1}' >reward.json""", 1),
-        ("""echo '{"a": 1, "b": 1.0}' >reward.json""", 1),
-        ("""echo 1 >reward.txt; echo '{"a": 1, "b": 0}' >reward.json""", 0),
-        ("""echo '{"reward": 0, "parts": {"reward": 1}}' >reward.json""", 0),
-        ("""echo '{"parts": {"a": {"b": 0}}, "reward": 1}' >reward.json""", 1),
-        (r"printf '\xff\0' | cmp - /tests/binary && echo 1 >reward.txt", 1),
-    ],
-)
-def test_harbor_rewards(imported, tmp_path, script, reward):
-    files = {
-        "tests/test.sh": f"cd /logs/verifier; {script}",
-        "tests/binary": b"\xff\0",
-        "solution/solve.sh": None,
-    }
-    [task] = imported(path=write(tmp_path / "t", HARBOR | files))
-
-    def moved(text):  # only a container's root can be written
-        return text.replace("/tests", "/tmp/tests").replace("/logs", "/tmp/logs")
-
-    tests = {path: moved(text) for path, text in task.tests.items()}
-    task = dataclasses.replace(task, image="", command=moved(task.command), tests=tests)
-    assert grade(task, {}, SANDBOX).reward == reward
-
-
-@pytest.mark.parametrize(
-    ("files", "reason"),
-    [
-        ({"task.toml": "[[steps]]\nname = 'a'", "instruction.md": None}, "steps"),
-        ({"task.toml": "[[environment.mcp_servers]]\nname = 'a'"}, "mcp_servers"),
-        ({"task.toml": "environment.gpus = 1"}, "gpus"),
-        ({"task.toml": "environment.os = 'Windows'"}, "os"),
-        ({"task.toml": "environment.workdir = '/'"}, "workdir"),
-        ({"task.toml": "agent.network_mode = 'allowlist'"}, "network"),
-        ({"task.toml": "agent.user = 'me'"}, "user"),
-        ({"task.toml": "[verifier.environment]"}, "verifier_environment"),
-        ({"task.toml": "verifier.env.KEY = '${PATH}'"}, "env: it needs PATH"),
-        ({"environment/docker-compose.yaml": ""}, "compose"),
-        ({"tests/.harborignore": ""}, "harborignore"),
-        ({"instruction.md": ""}, "no_prompt"),
-        ({"tests/big": bytes(3 << 20), "tests/bigger": bytes(3 << 20)}, "too_large"),
-    ],
-    ids=lambda value: value if isinstance(value, str) else "",
-)
-def test_harbor_features_are_refused_by_name(imported, tmp_path, capsys, files, reason):
-    write(tmp_path / "set/odd", HARBOR | files)
-    write(tmp_path / "set/plain", HARBOR)
-    assert [task.id for task in imported(path=tmp_path / "set")] == ["plain"]
-    assert f"dropped odd: {reason}" in capsys.readouterr().out
-
-
-def test_a_harbor_link_does_not_bring_in_a_file_of_the_host(imported, tmp_path, capsys):
-    folder = write(tmp_path / "t", HARBOR)
-    (folder / "tests/data").symlink_to(write(tmp_path, {"private": "x"}) / "private")
-    with pytest.raises(InputError, match="no task was kept"):
-        imported(path=folder)
-    assert "dropped t: link: tests/data" in capsys.readouterr().out
-
-
-def test_a_prebuilt_harbor_image_gets_the_environment_s_files(imported, tmp_path, capsys):
-    files = {
-        "task.toml": "[environment]\ndocker_image = 'me/t:1'\nworkdir = '/w'",
-        "environment/Dockerfile": None,
-        "environment/data/a.txt": "a",
-        "tests/test.sh": "apt-get install -y curl",
-    }
-    [task] = imported(path=write(tmp_path / "t", HARBOR | files) / harbor.CONFIG)
-    assert (task.image, task.workdir, task.files) == ("me/t:1", "/w", {"data/a.txt": "a"})
-    assert "kept t: network:" in capsys.readouterr().out
-
-
-@pytest.mark.parametrize(
-    ("files", "message"),
-    [
-        ({"task.toml": "\na ="}, "task.toml: .*line 2|task.toml: .*end of document"),
-        ({"task.toml": "verifier.timeout_sec = 'long'"}, "task.toml: .*timeout_sec"),
-        ({"tests/test.sh": None}, "tests/test.sh is missing"),
-        ({"environment/Dockerfile": None}, "no environment/Dockerfile"),
-        ({"task.toml": None}, "holds no task.toml"),
-    ],
-)
-def test_a_bad_harbor_folder_stops_the_import(imported, tmp_path, files, message):
-    with pytest.raises(InputError, match=message):
-        imported(path=write(tmp_path / "t", HARBOR | files))
-
-
-@pytest.mark.skipif(not DATA.exists(), reason="needs the public sets")
-def test_real_harbor_configs(imported, tmp_path, capsys):
-    for path in (DATA / "harbor").glob("*.toml"):
-        write(tmp_path / "set" / path.stem, HARBOR | {"task.toml": path.read_text()})
-    assert [task.id for task in imported(path=tmp_path / "set")] == ["dns-blacklisting", "multi-container"]
-    assert "(4 mcp_servers, 1 steps, 1 skills_dir)" in capsys.readouterr().out
-
-
-def test_harbor_tasks_are_found_at_mixed_depths(imported, tmp_path):
-    write(tmp_path / "set/a", HARBOR | {"environment/task.toml": ""})
-    write(tmp_path / "set/hash/b", HARBOR)
-    assert [task.id for task in imported(path=tmp_path / "set")] == ["a", "b"]
+    assert official.results(task, log, {})[0] == dict.fromkeys(task.expected, True)
+    assert " --verbose pandas/tests/indexing/test_datetime.py" in task.command

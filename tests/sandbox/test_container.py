@@ -110,7 +110,10 @@ def test_a_task_in_place_keeps_its_history_and_has_its_services(config, repo):
     with opened(config, repo, in_place=True, start_command=start) as sandbox:
         script = "touch ask; until [ -e answer ]; do sleep 0.01; done; cat .git/HEAD"
         assert sh(sandbox, script) == ["the", "answer"]
-    with pytest.raises(SandboxError, match="cannot set up.*no port"), opened(config, repo, start_command="echo no port >&2; false"):
+    with (
+        pytest.raises(SandboxError, match=r"cannot set up.*no port"),
+        opened(config, repo, start_command="echo no port >&2; false"),
+    ):
         pass
 
 
@@ -176,7 +179,9 @@ def test_who_gets_the_network(container, allowed, fields, agent, verifier):
 
 def bridge_failure(podman, name):
     limits = "--ulimit=nofile=1024", "--ulimit=nproc=1024"
-    done = subprocess.run([podman, "run", "--rm", "--network=bridge", *limits, name, "true"], capture_output=True)
+    done = subprocess.run(
+        [podman, "run", "--rm", "--network=bridge", *limits, name, "true"], capture_output=True
+    )
     return done.stderr.decode()[-200:] if done.returncode else ""
 
 
@@ -256,7 +261,7 @@ def test_the_engine_that_has_the_image_is_chosen_and_its_failure_is_named(fake):
 def test_an_image_is_pulled_only_when_asked_for(fake, tmp_path, capfd):
     pulled = tmp_path / "pulled"
     log = fake("docker", inspect=f"[ -e {pulled} ]", pull=f"echo 'layer 1 of 2'; : >{pulled}", run="exit 1")
-    with pytest.raises(SandboxError, match="--sandbox.pull, or run `docker pull a/b:1`"):
+    with pytest.raises(SandboxError, match=r"--sandbox.pull, or run `docker pull a/b:1`"):
         open_sandbox(SandboxConfig(), task("a/b:1"))
     for _ in range(2):
         with pytest.raises(SandboxError, match="cannot run"):

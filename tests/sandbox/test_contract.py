@@ -17,7 +17,6 @@ from swe17_jax.records import Kind, Node, Task
 from swe17_jax.sandbox import SandboxConfig, check_sandbox, open_sandbox
 from tests.support.containers import CONTAINERS, container, image, pod, podman  # noqa: F401
 
-
 LOCAL = ("bubblewrap", "unisolated")
 only_local = pytest.mark.parametrize("kind", LOCAL, indirect=True)
 only_lasting = pytest.mark.parametrize("kind", CONTAINERS, indirect=True)
@@ -28,8 +27,8 @@ def kind(request):
     """The config and the task that choose it."""
     if request.param in LOCAL:
         return SandboxConfig(kind=request.param), Task("t", "", {}, {})
-    config, image = request.getfixturevalue(request.param)
-    return config, Task("t", "", {}, {}, image=image())
+    config, build = request.getfixturevalue(request.param)
+    return config, Task("t", "", {}, {}, image=build())
 
 
 @pytest.fixture
