@@ -5,7 +5,7 @@ SUDO := $(if $(filter 0,$(shell id -u)),,sudo)
 # Many images set this. Each of the tests' many processes would then compile all that it imports.
 unexport PYTHONDONTWRITEBYTECODE
 
-.PHONY: run ablations figures bench gpu-check tpu-check test test-slow test-pod test-vllm lint bubblewrap podman chromium
+.PHONY: run ablations figures bench gpu-check tpu-check test test-slow test-pod test-vllm test-kubernetes lint bubblewrap podman chromium
 
 # For example: make run ARGS=--preset=tiny
 run: $(VENV)/.installed bubblewrap
@@ -43,6 +43,10 @@ test-pod: $(VENV)/.installed-test bubblewrap
 test-vllm: $(VENV)/.installed-test bubblewrap
 	experiments/bench/peers/install.sh vllm .bench/vllm
 	$(VENV)/bin/pytest tests/engine/vllm/real_server.py $(ARGS)
+
+# The sandbox's tests in pods of a real cluster. tests/support/kubernetes.py says what must be installed.
+test-kubernetes: $(VENV)/.installed-test podman
+	$(VENV)/bin/python -m tests.support.kubernetes $(VENV)/bin/pytest tests/sandbox tests/curation/test_import_harbor.py -k pod $(ARGS)
 
 lint: $(VENV)/.installed-test
 	$(VENV)/bin/ruff check .

@@ -90,7 +90,7 @@ def test_the_image_gives_files_and_environment_but_no_history(config, repo):
 
 def test_the_agent_gets_a_working_repository_with_no_future_in_it(config, way):
     history = """
-        git init -q && git config user.name a && git config user.email a@b
+        git init -q --template= && git config user.name a && git config user.email a@b
         git add -f . && git commit -qm old && git tag v1.2
         echo 'n = 99' >a.py && git commit -qam future && git tag v2 && git checkout -q v1.2
     """

@@ -33,7 +33,7 @@ _COMPILED = ("_posixsubprocess", "_socket", "_struct", "array", "fcntl", "math",
 
 @pytest.fixture(scope="session")
 def podman():
-    program, failure = _store()
+    program, failure = store()
     if failure:
         pytest.skip(f"Podman cannot run here: {failure}")
     return program
@@ -41,31 +41,30 @@ def podman():
 
 @pytest.fixture(scope="session")
 def image(podman):
-    def build(files=None, workdir="", instructions=""):
-        """`files` maps paths, absolute or under `workdir`, to text. `instructions` are a Dockerfile's."""
-        if not (files or workdir or instructions):
-            return _BASE_IMAGE
-        name = (
-            f"{_BASE_IMAGE}:{hashlib.sha256(repr((files, workdir, instructions)).encode()).hexdigest()[:12]}"
-        )
-        context = Path(podman).parent / name.partition(":")[2]
-        if not context.exists():
-            (context / "root").mkdir(parents=True)
-            for path, text in (files or {}).items():
-                file = context / "root" / os.path.join(workdir, path).lstrip("/")
-                file.parent.mkdir(parents=True, exist_ok=True)
-                file.write_text(text)
-                file.chmod(0o755 if text.startswith("#!") else 0o644)
-            lines = [f"FROM {_BASE_IMAGE}", "COPY root /", workdir and f"WORKDIR {workdir}", instructions]
-            (context / "Containerfile").write_text("\n".join(lines))
-            _call(podman, "build", "--pull=never", "--layers=false", "--network=none", "-t", name, context)
-        return name
+    return functools.partial(build, podman)
 
-    return build
+
+def build(podman, files=None, workdir="", instructions=""):
+    """`files` maps paths, absolute or under `workdir`, to text. `instructions` are a Dockerfile's."""
+    if not (files or workdir or instructions):
+        return _BASE_IMAGE
+    name = f"{_BASE_IMAGE}:{hashlib.sha256(repr((files, workdir, instructions)).encode()).hexdigest()[:12]}"
+    context = Path(podman).parent / name.partition(":")[2]
+    if not context.exists():
+        (context / "root").mkdir(parents=True)
+        for path, text in (files or {}).items():
+            file = context / "root" / os.path.join(workdir, path).lstrip("/")
+            file.parent.mkdir(parents=True, exist_ok=True)
+            file.write_text(text)
+            file.chmod(0o755 if text.startswith("#!") else 0o644)
+        lines = [f"FROM {_BASE_IMAGE}", "COPY root /", workdir and f"WORKDIR {workdir}", instructions]
+        (context / "Containerfile").write_text("\n".join(lines))
+        _call(podman, "build", "--pull=never", "--layers=false", "--network=none", "-t", name, context)
+    return name
 
 
 @functools.cache  # each module that imports a fixture gets a copy of it
-def _store():
+def store():
     """The program that uses the store, and why it cannot, if so."""
     if not (shutil.which("podman") and shutil.which("runc")):
         return "", "podman and runc are not both installed"
