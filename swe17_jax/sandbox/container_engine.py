@@ -99,7 +99,7 @@ class EngineContainer:
         if not self._watched:  # the container has just come up, and only our own first script is running
             tree = ProcessTree(self._client.pid, f"bash\0-c\0# {self._name}")
             limit_mb = max(self._config.disk_mb, MAX_BUILD_MB)
-            self._watched = tree, ContainerDisk(f"/proc/{tree.first}/root", limit_mb)
+            self._watched = tree, ContainerDisk(tree.first, limit_mb)
             if self._config.network == "verifier":
                 self._disconnect()
         return Watch(config, *self._watched)

@@ -183,4 +183,5 @@ def run(
         return Reply(KILLED, stdout, stderr, over=killed.over)
     if stopped:
         return Reply(KILLED, stdout, stderr, timed_out=not watch.over, over=watch.over)
-    return Reply(streams[STDOUT].status or 0, stdout, stderr)
+    watch.finish()
+    return Reply(streams[STDOUT].status or 0, stdout, stderr, over=watch.over)

@@ -64,9 +64,9 @@ class ContainerDisk:
     would count a file that is rewritten, and the second the other containers.
     """
 
-    def __init__(self, root: str, limit_mb: int) -> None:
-        """`root` is any path on the container's disk."""
-        self._root, self.limit_mb = root, limit_mb
+    def __init__(self, first: int, limit_mb: int) -> None:
+        """`first` is the container's first process, which inherits the counts of those that have ended."""
+        self._first, self.limit_mb = first, limit_mb
         self._start = self._free = self._free_now()
 
     def is_overfull(self, processes: tuple[int, ...] = ()) -> bool:
@@ -76,11 +76,11 @@ class ContainerDisk:
             raise SandboxError("the disk that holds the containers is full")
         limit = self.limit_mb << 20
         is_filling = self._free < before and self._start - self._free > limit
-        return is_filling and procfs.written_bytes(processes) > limit
+        return is_filling and procfs.written_bytes(processes or [self._first]) > limit
 
     def _free_now(self) -> float:
         try:
-            return shutil.disk_usage(self._root).free
+            return shutil.disk_usage(f"/proc/{self._first}/root").free
         except OSError:  # the engine runs as another user, or on another machine
             return math.inf
 

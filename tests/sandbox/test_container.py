@@ -126,6 +126,7 @@ def test_the_tasks_workdir_wins_and_its_bashrc_is_not_read(config, repo):
 
 
 def test_isolation(config, way, monkeypatch):
+    monkeypatch.setenv("no_proxy", "127.0.0.1")
     monkeypatch.setenv("https_proxy", "http://name:password@proxy.invalid")
     with opened(config, way[1]()) as sandbox:
         script = "pwd; grep -E 'CapEff|NoNewPrivs' /proc/self/status; echo $https_proxy"
@@ -146,8 +147,9 @@ def test_processes_and_their_total_memory_are_limited(container):
 def test_files_anywhere_count_towards_the_limit(container, monkeypatch):
     monkeypatch.setattr("swe17_jax.sandbox.container_engine.MAX_BUILD_MB", 1)
     with opened(dataclasses.replace(container[0], disk_mb=30), container[1]()) as sandbox:
-        outcome = sandbox.run(["sh", "-c", "while head -c 3000000 /dev/zero >>/big; do sleep 0.01; done"])
-        assert outcome.over == "more than 30 MB of files" and sh(sandbox, "rm /big; echo ok") == ["ok"]
+        outcomes = (sandbox.run(["sh", "-c", "head -c 3000000 /dev/zero >>/big"]) for _ in range(300))
+        over = next(filter(None, (outcome.over for outcome in outcomes)))
+        assert over == "more than 30 MB of files" and sh(sandbox, "rm /big; echo ok") == ["ok"]
         monkeypatch.setattr(watch, "MIN_FREE_BYTES", 1 << 62)
         with pytest.raises(SandboxError, match="is full"):
             sandbox.run(["sleep", "9"])

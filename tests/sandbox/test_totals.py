@@ -14,10 +14,14 @@ from swe17_jax.parallel import usable_cores
 from swe17_jax.sandbox import watch
 from swe17_jax.sandbox.cores import CoreQueue
 from swe17_jax.sandbox.stopwatch import Stopwatch
-from tests.sandbox.test_contract import host, image, kind, make, podman, python, sh  # noqa: F401
+from tests.sandbox.test_contract import LOCAL, host, kind, make, only_local, python, sh  # noqa: F401
+from tests.support.containers import container, image, podman  # noqa: F401
 
 pytestmark = pytest.mark.skipif(sys.platform != "linux", reason="needs /proc")
 # ruff: noqa: F811
+
+# A pod's totals are the cluster's to hold.
+watched = pytest.mark.parametrize("kind", [*LOCAL, "container"], indirect=True)
 
 FORKS = """
 import os, time
@@ -32,6 +36,7 @@ MAPS = "import mmap, time; m = mmap.mmap(-1, 200 << 20); m[::4096] = b'x' * (50 
 
 
 @pytest.mark.parametrize("code", [FORKS, MAPS], ids=["processes", "a shared mapping"])
+@watched
 def test_memory(make, request, code):
     if "container" in request.node.name and code is MAPS:
         pytest.skip("the image has no mmap")
@@ -43,19 +48,21 @@ def test_memory(make, request, code):
     assert outcome.exit_code
 
 
+@watched
 def test_shared_pages_count_once(make):
     code = "import os, time\nheld = b'x' * (60 << 20)\nos.fork(); os.fork(); time.sleep(0.3)"
     assert python(make(memory_mb=128), code).exit_code == 0
 
 
+@watched
 def test_processes(make, monkeypatch):
     monkeypatch.setattr(watch, "MAX_PROCESSES", 10)
     outcome = sh(make(), "for n in 1 2 3 4 5 6 7 8 9 10 11; do sleep 999 & done; wait")
     assert "10 processes" in outcome.over and "10 processes" in outcome.stderr and not outcome.timed_out
 
 
-def test_files_count_over_all_commands_and_can_be_deleted(make, monkeypatch):
-    monkeypatch.setattr("swe17_jax.sandbox.container.MAX_BUILD_MB", 5)
+@only_local
+def test_files_count_over_all_commands_and_can_be_deleted(make):
     sandbox = make(disk_mb=5)
     fill = "head -c 3000000 /dev/zero >{}"
     assert [sh(sandbox, fill.format(path)).over for path in ("a", "$TMPDIR/b")] == [
@@ -85,6 +92,7 @@ def crowded_core():
 WORK = "import time\nwhile time.process_time() < {}: pass"
 
 
+@watched
 def test_waiting_for_a_core_is_not_counted_but_work_and_sleep_are(make):
     sandbox = make(timeout_s=0.6)
     with crowded_core():
@@ -93,6 +101,7 @@ def test_waiting_for_a_core_is_not_counted_but_work_and_sleep_are(make):
     assert sh(sandbox, "while :; do sleep 0.01; done").timed_out
 
 
+@watched
 def test_a_starved_command_is_an_error_and_no_score(make, monkeypatch):
     sandbox = make()
     monkeypatch.setattr(watch, "_STARVED_S", 0)

@@ -15,7 +15,7 @@ from pathlib import Path
 
 from tests.support import images
 
-SERVER, SERVICE = "https://127.0.0.1:6443", "10.96.0.1"
+SERVER, SERVICE, NODE = "https://127.0.0.1:6443", "10.96.0.1", "10.98.0.1"
 # The kubelet would set these for the whole machine, so it is shown copies that it is content with.
 TUNABLES = {
     **{"vm/overcommit_memory": 1, "vm/panic_on_oom": 0, "kernel/panic": 10, "kernel/panic_on_oops": 1},
@@ -41,7 +41,7 @@ NETWORK = {
 KUBELET = {
     "apiVersion": "kubelet.config.k8s.io/v1beta1",
     "kind": "KubeletConfiguration",
-    "address": "127.0.0.1",
+    "address": NODE,
     "authentication": {"anonymous": {"enabled": True}, "webhook": {"enabled": False}},
     "authorization": {"mode": "AlwaysAllow"},
     "failSwapOn": False,
@@ -86,7 +86,7 @@ def write_kubeconfig(path, token):
 
 def start(folder):
     """Returns the variables that give a command the cluster."""
-    sh("ip link set lo up && ip link add node type bridge && ip address add 10.98.0.1/24 dev node")
+    sh(f"ip link set lo up && ip link add node up type bridge && ip address add {NODE}/24 dev node")
     sh("for place in /run /var/log /var/lib; do mount -t tmpfs tmpfs $place; done; mount --make-rshared /")
     for number, (name, value) in enumerate(TUNABLES.items()):
         sh(f"echo {value} >tunable{number} && mount --bind tunable{number} /proc/sys/{name}")
@@ -96,9 +96,9 @@ def start(folder):
     serve("etcd --data-dir=/run/etcd")
     serve(
         "kube-apiserver --etcd-servers=http://127.0.0.1:2379 --bind-address=127.0.0.1 --cert-dir=certs "
-        "--advertise-address=10.98.0.1 --service-cluster-ip-range=10.96.0.0/24 --authorization-mode=RBAC "
+        f"--advertise-address={NODE} --service-cluster-ip-range=10.96.0.0/24 --authorization-mode=RBAC "
         "--token-auth-file=tokens.csv --service-account-key-file=key.pem --service-account-issuer=here "
-        "--service-account-signing-key-file=key.pem --kubelet-preferred-address-types=Hostname"
+        "--service-account-signing-key-file=key.pem --kubelet-preferred-address-types=InternalIP"
     )
     podman, failure = images.store()
     assert not failure, failure
@@ -113,10 +113,11 @@ def start(folder):
     serve(f"kube-controller-manager --kubeconfig={admin} --leader-elect=false --bind-address=127.0.0.1")
     serve(f"kube-scheduler --kubeconfig={admin} --leader-elect=false --bind-address=127.0.0.1")
     serve(
-        f"kubelet --kubeconfig={admin} --config=kubelet.json --root-dir={folder}/kubelet --hostname-override=localhost"
+        f"kubelet --kubeconfig={admin} --config=kubelet.json --root-dir={folder}/kubelet "
+        f"--hostname-override=node --node-ip={NODE}"
     )
     sh(f"kubectl apply -f {Path(__file__).parents[2]}/launch/sandboxes.yaml; kubectl create sa swe17")
-    wait_for("kubectl wait --for=condition=Ready node/localhost && kubectl get sa -n swe17-sandboxes default")
+    wait_for("kubectl wait --for=condition=Ready node/node && kubectl get sa -n swe17-sandboxes default")
     own = write_kubeconfig("swe17.json", sh("kubectl create token swe17").strip())
     return {"KUBECONFIG": own, "SWE17_TEST_ADMIN": admin, "SWE17_TEST_LOAD_IMAGE": LOAD_IMAGE}
 
