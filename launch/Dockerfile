@@ -10,7 +10,7 @@ RUN apt-get update \
 WORKDIR /opt/swe17
 COPY pyproject.toml README.md ./
 COPY swe17_jax swe17_jax
-RUN pip install --no-cache-dir . 'jax[tpu]'
+RUN pip install --no-cache-dir '.[kubernetes,swebench]' 'jax[tpu]'
 COPY launch/*.flags launch/start.sh launch/
 
 ENV PYTHONUNBUFFERED=1

@@ -112,6 +112,7 @@ class Task:
     in_place: bool = False  # the command runs in the agent's own container, and not in a fresh one
     start_command: str = ""  # a script that starts the container's services
     network_for: str = ""  # who needs it: "verifier" or "all". "nobody" gets none, whatever the user allows
+    withheld: tuple[str, ...] = ()  # files of the image that only the verifier has
     never_skip: tuple[str, ...] = ()  # expected tests that must pass even if the solution skips them
 
     @property

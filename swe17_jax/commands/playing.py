@@ -18,6 +18,7 @@ from swe17_jax.curation.journal import Journal
 from swe17_jax.distributed.config import DeviceConfig
 from swe17_jax.engine.config import EngineConfig
 from swe17_jax.errors import require
+from swe17_jax.grading import official
 from swe17_jax.grading.predictions import patch_of
 from swe17_jax.model.hf import hub
 from swe17_jax.options import option, override, section
@@ -36,7 +37,7 @@ from swe17_jax.sandbox.workspace import Work
 from swe17_jax.store.backends import open_store
 from swe17_jax.store.results import Evaluation, read_run
 from swe17_jax.sync.subscriber import Subscriber
-from swe17_jax.tasks.files import load_tasks
+from swe17_jax.tasks.files import OFFICIAL_REPORTS, load_tasks
 from swe17_jax.tokenizer.text import Tokenizer
 
 T = TypeVar("T", bound="PlayConfig")
@@ -91,6 +92,8 @@ def play_tasks(config: PlayConfig, with_patches: bool = False, with_episodes: bo
     check_devices(config.devices)
     tasks = load_tasks(config.tasks) if config.tasks else None
     check_sandbox(config.sandbox, tasks or ())
+    if any(task.report.startswith(OFFICIAL_REPORTS) for task in tasks or ()):
+        official.require_packages()
     if config.run_dir:
         store = open_store(config.run_dir)
         run = read_stored(store, config.run_dir)

@@ -97,6 +97,8 @@ def _store(run_dir: str) -> str:
 
 def _sandbox(config: PreflightConfig) -> str:
     check_sandbox(config.sandbox)
+    if config.sandbox.kind == "kubernetes" and not config.sandbox.image:
+        return f"the cluster answers for the namespace {config.sandbox.namespace}"
     return f"Python starts in the {config.sandbox.kind} sandbox"
 
 

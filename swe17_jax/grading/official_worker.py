@@ -2,6 +2,7 @@
 
 import importlib
 import json
+import logging
 import os
 import shlex
 import signal
@@ -101,6 +102,7 @@ def main() -> None:
     """Whatever the packages print is dropped."""
     functions: list[Callable[..., object]] = [swebench_test, swebench_report, swesmith_test, parse]
     by_name = {function.__name__: function for function in functions}
+    logging.disable()
     signal.signal(signal.SIGVTALRM, _give_up)
     with open(os.devnull, "w") as nowhere:
         replies, sys.stdout = sys.stdout, nowhere

@@ -120,7 +120,7 @@ class Workspace:
         return sandbox.digests(sandbox.walk(is_litter))
 
 
-def set_up(sandbox: Sandbox, task: Task) -> None:
+def set_up(sandbox: Sandbox, task: Task, for_verifier: bool = False) -> None:
     """Puts a task's starting files in a fresh sandbox."""
     try:
         sandbox.put(task.files)
@@ -128,6 +128,8 @@ def set_up(sandbox: Sandbox, task: Task) -> None:
         raise BrokenTask(f"its files cannot be written: {error}") from None
     if task.files_patch:
         apply_patch(sandbox, task.files_patch)
+    if not for_verifier:
+        sandbox.put(dict.fromkeys(task.withheld))
     sandbox.settle()
 
 
@@ -135,7 +137,7 @@ def set_up(sandbox: Sandbox, task: Task) -> None:
 def at_start(config: SandboxConfig, task: Task, *, for_verifier: bool = False) -> Iterator[Sandbox]:
     """A fresh sandbox that is set up for the task."""
     with contextlib.closing(open_sandbox(config, task, for_verifier=for_verifier)) as sandbox:
-        set_up(sandbox, task)
+        set_up(sandbox, task, for_verifier)
         yield sandbox
 
 

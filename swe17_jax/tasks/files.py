@@ -74,7 +74,7 @@ def dump_task(task: Task) -> dict[str, Any]:
         "cases": [dump_case(case) for case in task.cases],
         "tests": own(task.tests, repo.tests),
         "expected": list(task.expected) if task.expected != repo.expected else [],
-        "never_skip": list(task.never_skip),
+        **{name: list(getattr(task, name)) for name in ("withheld", "never_skip")},
         **{name: getattr(task, name) for name in ("command", "in_place", *_TEXTS, *_LIMITS)},
         "repo": repo.name,
     }
@@ -137,6 +137,7 @@ def parse_task(row: dict[str, Any], repos: Mapping[str, Repo] | None = None) -> 
             collections.ChainMap(tests, repo.tests) if repo else tests,  # type: ignore[arg-type]
             _command(row),
             expected=_ids(row, "expected") or (repo.expected if repo else ()),
+            withheld=_ids(row, "withheld"),
             never_skip=_ids(row, "never_skip"),
             in_place=_flag(row, "in_place"),
             repo=repo,
@@ -174,6 +175,8 @@ def _check_verifier(task: Task, row: dict[str, Any]) -> None:
         ("expected", "report" if task.command else "tests"),
     ):
         require(getattr(task, needed) or not getattr(task, field), f"{field!r} needs {needed!r}")
+    require(not (task.in_place and task.withheld), "an 'in_place' task cannot get 'withheld' files back")
+    check_files(dict.fromkeys(task.withheld, ""))
     if task.report_file:
         check_files({task.report_file: ""})
 

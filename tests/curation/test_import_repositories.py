@@ -16,6 +16,7 @@ from swe17_jax.grading import official
 from swe17_jax.grading.predictions import patch_of
 from swe17_jax.grading.verifier import Verifier
 from swe17_jax.sandbox import SandboxConfig
+from swe17_jax.sandbox.workspace import at_start
 from tests.support.importing import DATA, imported, write  # noqa: F401
 
 SANDBOX = SandboxConfig(timeout_s=60)
@@ -85,6 +86,8 @@ def test_a_row_starts_broken_and_its_solution_passes(imported, row, name, files)
     assert (task.id, task.image, task.workdir) == (row["instance_id"], f"docker.io/{name}", "/testbed")
     assert task.prompt == "n is wrong."
     assert check_task(without_image(task, files), SANDBOX, 1).reason == ""
+    with at_start(SANDBOX, without_image(task, files)) as sandbox:
+        assert sandbox.files() == ["calc.py"]
 
 
 # It prints a row for each repository and version that swebench knows, and for each of swesmith's profiles,

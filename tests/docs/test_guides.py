@@ -31,7 +31,7 @@ NOT_RUN = {
     ("guides/many-machines.md", "gcloud storage buckets create"): "needs Google Cloud",
     ("guides/many-machines.md", "pip install '.[cuda-plan]'"): "needs both compilers, and the hub",
     ("guides/many-machines.md", "# On the server's machine"): "needs a bucket and a vLLM server",
-    ("guides/benchmark.md", "swe17 tasks import --input=swe-bench"): "needs SWE-bench's images",
+    ("guides/benchmark.md", "pip install '.[swebench]'"): "needs SWE-bench's images",
 }
 
 ONE_STEP = "--steps=1 --train.groups_per_step=1 --engine.slots=4 --rollout.eval_samples=1"

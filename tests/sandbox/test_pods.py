@@ -94,7 +94,9 @@ def test_only_the_verifier_is_labelled_for_the_network_and_nothing_is_logged(pod
         sandbox.hand_to_verifier(64)
         [after] = live_pods()
         assert [each["metadata"]["labels"]["swe17/network"] for each in (before, after)] == ["off", "on"]
-        assert sandbox.run(["sh", "-c", "echo hidden"]).stdout and not kubectl("logs", after["metadata"]["name"])
+        assert sandbox.run(["sh", "-c", "echo hidden"]).stdout and not kubectl(
+            "logs", after["metadata"]["name"]
+        )
 
 
 @needs_cluster

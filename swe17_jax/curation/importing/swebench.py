@@ -7,7 +7,7 @@ from swe17_jax.curation.importing import diffs
 from swe17_jax.curation.importing.config import ImportConfig
 from swe17_jax.curation.importing.rows import Row, Unsupported, source, text, texts
 from swe17_jax.errors import require
-from swe17_jax.grading import official
+from swe17_jax.grading import file_roles, official
 from swe17_jax.sandbox.config import MAX_COMMAND_BYTES
 
 _LIMITS = {"timeout_s": 1800, "memory_mb": 10_240}
@@ -24,13 +24,16 @@ def convert(row: Row, config: ImportConfig) -> Row:
     failing = texts(row, "FAIL_TO_PASS")
     expected = list(dict.fromkeys(failing + texts(row, "PASS_TO_PASS")))
     require(not patch.strip() or "\n+++ " in patch or "diff --git " in patch, "'patch' is not a unified diff")
-    diffs.paths(patch)  # refuses a damaged one
+    changed = diffs.paths(patch)
 
     is_planted = repo.startswith("swesmith/") or ("image_name" in row and not row.get("test_patch"))
     if is_planted:
         require(patch.strip(), "'patch' is empty, so there is no bug")
         image = text(row, "image_name", f"swesmith.x86_64.{repo.rpartition('/')[2]}")
-        patches = {"files_patch": patch, "solution_patch": diffs.reverse(patch)}
+        # As officially, the agent does not see the failing tests. A doctest's file is the code itself.
+        files = {test.partition("::")[0] for test in failing if "::" in test and not test.startswith("../")}
+        withheld = sorted(filter(file_roles.is_test, files.difference(changed)))
+        patches: Row = {"files_patch": patch, "solution_patch": diffs.reverse(patch), "withheld": withheld}
         tests = list(dict.fromkeys(test.partition("::")[0] for test in expected if "::" in test))
     else:
         image = text(row, "image", f"sweb.eval.x86_64.{task_id}:latest")
