@@ -1,4 +1,5 @@
 import contextlib
+import os
 
 import jax
 import pytest
@@ -22,7 +23,10 @@ def pytest_collection_modifyitems(items):
 @pytest.fixture(autouse=True, scope="session")
 def compile_once(tmp_path_factory):
     """Many tests, and the processes that they start, compile the same programs."""
-    folder = str(tmp_path_factory.mktemp("compiled"))
+    own = tmp_path_factory.getbasetemp()
+    folder = str(
+        (own.parent if "PYTEST_XDIST_WORKER" in os.environ else own) / "compiled"
+    )  # one for all workers
     jax.config.update("jax_compilation_cache_dir", folder)
     jax.config.update("jax_persistent_cache_min_compile_time_secs", 0.1)
     with pytest.MonkeyPatch.context() as patch:

@@ -40,6 +40,7 @@ def test_a_full_disk_is_one_line_with_the_cause(tmp_path, monkeypatch, capsys):
     assert status == 1 and "No space left on device" in err.splitlines()[-1] and "Traceback" not in err
 
 
+@pytest.mark.slow
 def test_so_it_is_while_a_checkpoint_is_saved(tmp_path):
     write_tiny_model(tmp_path / "model", files=byte_tokenizer_files(), vocab_size=320)
     (tmp_path / "small").mkdir()

@@ -23,6 +23,7 @@ from swe17_jax.store import ledger
 from swe17_jax.store.folder import FolderStore
 from swe17_jax.store.results import read_run
 from swe17_jax.train.packing import Example
+from swe17_jax.train.step import make_examples
 
 CASES = cases()
 WAYS = "replay", "no replay", "singletons alone"
@@ -53,7 +54,7 @@ def measure(folder: Path, seed: int) -> dict:
     gradients: dict[str, list[np.ndarray]] = {way: [] for way in WAYS}
     for entry in ledger.read_ledger(store):
         taken = ledger.load_groups(store, entry), [group.rewards for group in entry.trained], Objective()
-        (replayed, count), (whole, _) = (ledger.examples(*taken, replay) for replay in (True, False))
+        (replayed, count), (whole, _) = (make_examples(*taken, replay) for replay in (True, False))
         for way, examples in zip(WAYS, (replayed, whole, [*map(singletons, whole, replayed)]), strict=True):
             learner = learners[way == "replay"]
             summed, _ = learner.gradient(learner.pack(examples, count))

@@ -40,7 +40,8 @@ def measure_training() -> dict[str, Any]:
     start = time.perf_counter()
     metrics = learner.step(batch)
     rate = _SEQUENCES * length / (time.perf_counter() - start)
-    result = {"ok": 0 < metrics["grad_norm"] < np.inf, "length": length, "tokens_per_s": round(rate)}
+    result: dict[str, Any] = {"ok": 0 < metrics["grad_norm"] < np.inf}
+    result |= {"length": length, "tokens_per_s": round(rate)}
     if chip := _chip():
         result["share_of_peak_flops"] = round(rate * training_flops(model, length, _KEPT) / chip.flops, 3)
     return result

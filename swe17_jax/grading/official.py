@@ -74,7 +74,7 @@ def require_packages() -> None:
 def _worker() -> subprocess.Popen[str]:
     require_packages()
     say("Loading the official harnesses")
-    argv = [sys.executable, "-P", Path(__file__).with_name("official_worker.py")]
+    argv = [sys.executable, "-P", str(Path(__file__).with_name("official_worker.py"))]
     return subprocess.Popen(
         argv, stdin=subprocess.PIPE, stdout=subprocess.PIPE, text=True, start_new_session=True
     )

@@ -65,7 +65,7 @@ def run_command(sandbox: Sandbox, task: Task, scope: Scope) -> Trial:
     if task.report.startswith(OFFICIAL_REPORTS):
         results, excused = official.results(task, outcome.stdout, log.results or {})
     elif task.report == "pytest" and log.results is not None:
-        results = log.results
+        results = dict(log.results)
     elif task.report:
         results = _read_report(sandbox, task, outcome)
     else:

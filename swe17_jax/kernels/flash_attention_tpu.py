@@ -218,19 +218,19 @@ class TpuKernels:
     ) -> Sequence[jax.Array]:
         """Runs a kernel over the visible blocks. `sums` are the widths of its float32 accumulators."""
         visits, count = grid.visits(visible)
+        axes: Any = (heads[0], count, *heads[1:])
+        semantics: Any = ("parallel", *["arbitrary"] * len(heads))
         return pl.pallas_call(
             functools.partial(kernel, grid),
             [jax.ShapeDtypeStruct(x.shape, x.dtype) for x, _ in outputs],
             grid_spec=pltpu.PrefetchScalarGridSpec(
                 num_scalar_prefetch=1,
-                grid=(heads[0], count, *heads[1:]),
+                grid=axes,
                 in_specs=[spec for _, spec in inputs],
                 out_specs=[spec for _, spec in outputs],
                 scratch_shapes=[pltpu.VMEM((grid.block, width), jnp.float32) for width in sums],
             ),
-            compiler_params=pltpu.CompilerParams(
-                dimension_semantics=("parallel", *["arbitrary"] * len(heads))
-            ),
+            compiler_params=pltpu.CompilerParams(dimension_semantics=semantics),
             interpret=self.interpret,
             name=f"flash_attention{kernel.__name__}",
         )(visits, *(x for x, _ in inputs))

@@ -83,7 +83,7 @@ def dispatch(
             _share(x.reshape(rows * length, -1), sharers, padding)
             for x, padding in zip(arrays, (0, -1, 0), strict=True)
         )
-        rounds = plan_rounds(*chosen_NK.shape, width, by_expert, by_channel)
+        rounds = plan_rounds(len(chosen_NK), chosen_NK.shape[1], width, by_expert, by_channel)
         y_ND = _all_rounds(rounds, x_ND, chosen_NK, weights_NK, tuple(map(_whole, matrices, AXES, places)))
         return _gather(y_ND, sharers)[: rows * length].reshape(rows, length, width)
 

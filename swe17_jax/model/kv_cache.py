@@ -55,7 +55,8 @@ class Cache:
         heads, sizes = config.kv_heads, (config.head_size, config.head_size)
         if config.latent:
             heads, sizes = 1, (config.latent.rope_size, config.latent.rank)
-        group, parts, split = config.heads // heads, ways(mesh, "heads"), (None, None)
+        group, parts = config.heads // heads, ways(mesh, "heads")
+        split: tuple[tuple[str, ...] | None, ...] = (None, None)
         if heads % parts == 0:
             heads, split = heads // parts, (RULES["heads"], None)
         elif group % parts == 0:  # each device holds every key-value head

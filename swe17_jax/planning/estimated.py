@@ -65,9 +65,8 @@ def _forward_passes(workload: Workload) -> int:
 def _weight_exchanges(model: ModelConfig, workload: Workload, mesh: AbstractMesh) -> Iterator[_Exchange]:
     """FSDP gathers a layer for each direction. Its gradient is then summed over all the other rows."""
     width, fsdp = jnp.dtype(workload.dtype).itemsize, ways(mesh, "embed")
-    experts, others = width * sum(
-        stack.length * np.array(layer_weights(model, stack, mesh)) for stack in model.stacks
-    )
+    stacks = [stack.length * np.array(layer_weights(model, stack, mesh)) for stack in model.stacks]
+    experts, others = width * np.sum(stacks, axis=0)
     tables = 2 * model.vocab_size * model.hidden_size * width
     yield "all-gather", (2 * (experts + others) + tables) / fsdp, _SHARDS
     yield "reduce-scatter", experts + others + tables, _SHARDS

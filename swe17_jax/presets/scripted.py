@@ -14,7 +14,7 @@ from swe17_jax.errors import SandboxError
 from swe17_jax.parallel import in_threads
 from swe17_jax.progress import bar
 from swe17_jax.protocols import Sandbox
-from swe17_jax.records import Grade, Request, Samples, Submission, Task
+from swe17_jax.records import Grade, Request, Samples, Task
 from swe17_jax.tokenizer.text import Tokenizer
 from swe17_jax.train.packing import Example, from_segment
 
@@ -49,7 +49,7 @@ def demonstrate(
     def no_sandbox(task: Task) -> Sandbox:
         raise SandboxError("a demonstration has no sandbox")
 
-    async def ungraded(task: Task, changes: Submission) -> Grade:
+    async def ungraded(task: Task, changes: object) -> Grade:
         return Grade(0.0, "ungraded")
 
     async def play() -> list[Example]:

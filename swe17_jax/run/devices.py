@@ -28,7 +28,7 @@ def check_devices(config: DeviceConfig) -> None:
         jax.process_count() == world.size(),
         f"these devices belong to {jax.process_count()} processes; start them with --world.coordinator=auto",
     )
-    make_mesh(**{axis: size or 1 for axis, size in given_sizes(config).items()})
+    make_mesh(jax.devices(), **{axis: size or 1 for axis, size in given_sizes(config).items()})
 
 
 def mesh_for(

@@ -274,7 +274,7 @@ def _requests(namespace: str) -> Iterator[Any]:
     except kubernetes.client.ApiException as error:
         said = error.reason
         with contextlib.suppress(TypeError, ValueError, KeyError):
-            said = json.loads(error.body)["message"]
+            said = json.loads(error.body or "")["message"]
         raise SandboxError(f"Kubernetes refuses a request in the namespace {namespace!r}: {said}") from None
     except (OSError, urllib3.exceptions.HTTPError) as error:
         raise SandboxError(f"Kubernetes cannot be reached: {error}") from None

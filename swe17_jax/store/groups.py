@@ -62,7 +62,7 @@ def decode_group(data: bytes, key: str) -> Group:
     def take_segment(lengths: list[int]) -> Segment:
         taken: dict[str, np.ndarray] = {}
         for (name, dtype), length in zip(_DTYPES.items(), lengths, strict=True):
-            remaining = tensors[name].astype(dtype, casting="no", copy=False)
+            remaining: np.ndarray = tensors[name].astype(dtype, casting="no", copy=False)
             taken[name], tensors[name] = np.split(remaining, [length])
         context, positions = taken.pop("context"), taken.pop("positions")
         return Segment(context, positions, Samples(tokens=context[positions], **taken))

@@ -197,6 +197,7 @@ def trained_contexts(batch):
             yield (*tokens[seen].tolist(), int(target))
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize("seed", range(4))
 def test_every_trained_token_has_the_context_it_was_sampled_in(seed):
     rng = np.random.default_rng(seed)
@@ -209,6 +210,7 @@ def test_every_trained_token_has_the_context_it_was_sampled_in(seed):
     assert sorted(trained_contexts(batch)) == sorted(watched.drawn) != []
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize(("slots", "contexts", "waves"), [(3, 6, False), (3, 2, True)])
 def test_the_trainer_agrees_with_a_sampler_that_shares_and_evicts(slots, contexts, waves):
     group = Group("add", tuple(Watched(slots, contexts).play(6, waves, max_turns=12)))
@@ -221,6 +223,7 @@ def test_the_trainer_agrees_with_a_sampler_that_shares_and_evicts(slots, context
     )
 
 
+@pytest.mark.slow
 def test_routing_is_recorded_for_every_token_through_sharing_and_eviction(monkeypatch):
     model = tiny_model(**QWEN3_MOE, vocab_size=MODELS[0].config.vocab_size)
     monkeypatch.setitem(globals(), "MODELS", [model])
@@ -233,6 +236,7 @@ def test_routing_is_recorded_for_every_token_through_sharing_and_eviction(monkey
         assert np.mean(s.samples.routing != own[: len(s.tokens) - 1]) < 0.002  # a near tie may go either way
 
 
+@pytest.mark.slow
 def test_200_turns_feed_each_token_at_most_once_in_a_cache_of_fixed_size(monkeypatch):
     watched, passes = Watched(1, 2), watch_passes(monkeypatch)
     shapes = [array.shape for array in watched.engine._decoder._cache.pages]

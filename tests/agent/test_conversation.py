@@ -150,6 +150,7 @@ def assert_same(examples, episode):
         assert example.positions.tolist() == segment.positions.tolist()
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize("tidy", [True, False], ids=["tidy", "messy"])
 @pytest.mark.parametrize("thinking", [False, True], ids=["plain", "thinking"])
 @pytest.mark.parametrize("model", MODELS)

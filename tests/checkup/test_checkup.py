@@ -22,6 +22,7 @@ def test_the_checks_pass_and_write_their_figures(tmp_path):
     assert 0 < results["kernels"]["attention"] < 0.02 and results["decoding_speed"]["tokens_per_s"] > 0
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize(
     ("arguments", "cause"), [(["gpu"], "no GPU|cuda"), (["cpu", "--minutes=0"], "raise --minutes")]
 )

@@ -134,6 +134,7 @@ def test_a_missing_bucket_is_named(command, bucket, capsys):
     assert (status, "gs://absent/run: there is no such bucket" in err) == (1, True)
 
 
+@pytest.mark.slow
 def test_without_bubblewrap_the_message_names_the_flag(monkeypatch, capsys, laptop):
     monkeypatch.setitem(os.environ, "PATH", "")
     status, _, err = call(capsys, "run", "--preset=tiny")

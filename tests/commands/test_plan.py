@@ -21,6 +21,7 @@ from tests.support.commands import call, json_lines, start
 from tests.support.published_shapes import QWEN3_8B
 
 
+@pytest.mark.slow
 def test_a_plan_counts_what_each_chip_holds(tmp_path):
     (tmp_path / "any name").write_text(json.dumps(settings(num_hidden_layers=1)), "utf-8-sig")
     flags = {"model": str(tmp_path / "any name"), "topology": "v5e:2x4", "seq_len": 512, "agent.max_turns": 2}

@@ -239,6 +239,7 @@ def test_every_kind_of_task_with_a_solution_is_read(task, expected):
     assert any(expected in reply for reply in replies(text))
 
 
+@pytest.mark.slow
 def test_the_model_says_what_it_was_taught(capsys, laptop):
     Path("data.gz").write_bytes(gzip.compress(b'{"prompt": "hi", "completion": "a reply"}\n'))
     flags = "--model=model", "--data=data.gz", "--out=new", "--steps=40", "--optimizer.learning_rate=0.03"
@@ -249,6 +250,7 @@ def test_the_model_says_what_it_was_taught(capsys, laptop):
         assert np.array_equal(guesses[example.positions - 1], example.tokens[example.positions]) == learned
 
 
+@pytest.mark.slow
 def test_a_resumed_fine_tune_ends_with_the_same_bits(capsys, laptop, monkeypatch):
     save(*({"prompt": str(n), "completion": f"reply {n}"} for n in range(5)))
     flags = (

@@ -118,6 +118,7 @@ def test_a_task_with_too_many_survivors_is_dropped_or_only_reported():
     assert kept.task and kept.reason == verdict.reason
 
 
+@pytest.mark.slow
 def test_a_pytest_task_that_reads_the_source_and_takes_a_constant_is_dropped():
     solution = "def f(a):\n    big = a > 0\n    return big\n"
     test = "import m\ndef test():\n    assert m.f(1) and 'my_' not in open('m.py').read()\n"

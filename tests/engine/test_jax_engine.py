@@ -116,6 +116,7 @@ def assert_same(actual, expected):
         np.testing.assert_allclose((a.logprobs, a.entropy), (b.logprobs, b.entropy), atol=1e-4)
 
 
+@pytest.mark.slow
 def test_records_follow_the_model_with_more_requests_than_slots():
     results = run(cold(MIXED))
     for asked, samples in zip(MIXED, results, strict=True):
@@ -123,12 +124,14 @@ def test_records_follow_the_model_with_more_requests_than_slots():
     assert {bool(capped) for samples in results for capped in samples.capped} == {False, True}
 
 
+@pytest.mark.slow
 def test_a_prompt_of_several_prefill_chunks():
     requests = [request(0, 530, 4), request(1, 530, 4)]
     for asked, samples in zip(requests, run(cold(requests, length=534)), strict=True):
         assert_follows_the_model(asked, samples)
 
 
+@pytest.mark.slow
 def test_a_short_context_reads_only_its_own_pages_and_is_not_changed_by_a_long_one():
     async def scenario(*others, poisoned=False):
         engine = await start(length=300)
@@ -140,6 +143,7 @@ def test_a_short_context_reads_only_its_own_pages_and_is_not_changed_by_a_long_o
     assert_same(run(scenario(poisoned=True)), run(scenario(request(1, 290, 10))))
 
 
+@pytest.mark.slow
 def test_a_cached_prompt_is_copied_before_its_page_is_given_to_another():
     async def scenario():
         engine = await start(cache_tokens=64)
@@ -200,6 +204,7 @@ def plain_decoder(asked, model):
     return tokens[len(asked.prompt) :]
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize(
     ("model", "settings"),
     [(OLD, {"draft_tokens": 3}), (OLD, {"steps_per_call": 5}), (tiny_model(**KIMI), {"draft_tokens": 3})],
@@ -232,6 +237,7 @@ def test_episodes_in_a_small_cache_equal_a_plain_decoders_through_cancels_and_up
             assert samples.tokens.tolist() == plain_decoder(asked, model)
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize("draft_tokens", [1, 3])
 def test_drafts_save_passes_and_change_no_record(monkeypatch, draft_tokens):
     """With no layer's output added, the next token depends on the last alone, so the model repeats itself."""
@@ -253,6 +259,7 @@ def test_it_stops_at_the_first_stop_id_and_includes_it(steps_per_call):
         assert samples.tokens.tolist() == tokens[: min(map(tokens.index, asked.stop_ids)) + 1]
 
 
+@pytest.mark.slow
 def test_top_p_of_one_records_no_sets():
     sampling = dataclasses.replace(SAMPLING, top_p=1)
     (samples,) = run(cold([request(0)], sampling=sampling))
@@ -261,6 +268,7 @@ def test_top_p_of_one_records_no_sets():
     assert samples.kept_sizes.tolist() == [0] * 10 and not samples.kept_ids.size and not samples.capped.any()
 
 
+@pytest.mark.slow
 def test_a_sharded_mesh_matches_one_device():
     async def scenario():
         engine = await start(mesh=make_mesh(tensor=2))
@@ -272,6 +280,7 @@ def test_a_sharded_mesh_matches_one_device():
     assert_same(run(scenario()), run(cold(MIXED)))
 
 
+@pytest.mark.slow
 def test_bfloat16_stays_near_float32():
     errors = []
     for asked, samples in zip(MIXED, run(cold(MIXED, dtype=ml_dtypes.bfloat16)), strict=True):

@@ -14,6 +14,7 @@ from tests.support.compiling import imagined_mesh
 from tests.support.published_shapes import QWEN3_8B
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize("settings", [QWEN3_8B, SMALL_KIMI], ids=["grouped", "latent"])
 @pytest.mark.parametrize(
     ("platform", "target", "kernel"),

@@ -141,6 +141,7 @@ class Bench:
         return sum(len(scheduler._pool._holders) for scheduler in self.shards.schedulers)
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize("seed", range(24))
 def test_no_page_leaks_or_is_shared_wrongly_and_outputs_are_a_plain_decoders(seed):
     rng = random.Random(seed)

@@ -58,6 +58,7 @@ class Link:
         return dataclasses.replace(self._model, params=unflatten_dict(self.published(), sep="/"))
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize(
     ("dtype", "forced"),
     [(np.float32, False), (ml_dtypes.bfloat16, False), (ml_dtypes.bfloat16, True)],
@@ -96,6 +97,7 @@ def test_patches_leave_the_device_bit_equal_to_the_trainer(tmp_path, monkeypatch
     run(scenario())
 
 
+@pytest.mark.slow
 def test_a_tied_table_is_patched_once_and_gives_the_trainers_logits(tmp_path):
     async def scenario():
         link, tokens = Link(tmp_path, tiny_model(tie_word_embeddings=True)), [list(range(0, 96, 8))]

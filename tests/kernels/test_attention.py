@@ -74,6 +74,7 @@ def check(function, length, *sizes, dtype="float32"):
         np.testing.assert_allclose(np.float64(actual), expected, atol=tolerance * np.abs(expected).max())
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize("name", IMPLEMENTATIONS)
 @pytest.mark.parametrize(
     ("length", "heads", "kv_heads", "key_size", "value_size", "dtype"),

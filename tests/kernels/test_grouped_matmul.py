@@ -75,6 +75,7 @@ def by_numpy(x, matrices, sizes, dy):
     return y, dx, dmatrices
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize(
     ("kernel", "dtype"),
     [

@@ -39,6 +39,7 @@ def by_numpy(queries, keys, values):
     return np.einsum("thgs,shc->thgc", weights / weights.sum(-1, keepdims=True), values)
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize(
     ("name", "dtype"), [("plain", "float32"), ("plain", "bfloat16"), ("gpu", "bfloat16"), ("tpu", "bfloat16")]
 )

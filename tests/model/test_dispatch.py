@@ -63,6 +63,7 @@ def small_buffers(monkeypatch):
     monkeypatch.setattr(dispatch, "_FEW_ROWS", 0)
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize(
     ("mesh", "rows", "length"),
     [

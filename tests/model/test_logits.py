@@ -116,6 +116,7 @@ def assert_close(actual, expected):
     np.testing.assert_allclose(actual, expected, atol=1e-3, rtol=0)
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize("name", CHECKPOINTS)
 def test_logits_equal_transformers_in_both_directions(tmp_path, name):
     save(tmp_path / "theirs", name)
@@ -193,6 +194,7 @@ def test_a_bfloat16_export_loads_as_bfloat16(tmp_path):
     assert_close(widened.logits(TOKENS), their_logits(tmp_path / "ours"))
 
 
+@pytest.mark.slow
 def test_smollm2():
     message = {
         "role": "user",

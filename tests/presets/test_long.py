@@ -73,6 +73,7 @@ def test_the_right_summaries_solve_every_task_and_nothing_else_does(policy, comp
         assert len(episode.segments) >= (2 if compaction == "truncate" else 3)
 
 
+@pytest.mark.slow
 def test_a_multi_turn_run_in_lockstep_repeats_replays_and_reads(tmp_path, monkeypatch, capsys, laptop):
     monkeypatch.setattr(long, "WARM_START_STEPS", 100)
     monkeypatch.setattr(long, "log_tasks", lambda: (log_tasks()[0][:200], []))

@@ -65,6 +65,7 @@ def digests(folder):
     return [manifest.digest for manifest in history]
 
 
+@pytest.mark.slow
 def test_it_learns(trained):
     first, last = trained.rows[0], trained.rows[-1]
     assert last["eval/pass@1"] - first["eval/pass@1"] >= 0.10
@@ -104,6 +105,7 @@ def test_tensorboard_has_the_metrics(trained):
     assert found == pytest.approx(expected, rel=1e-6)
 
 
+@pytest.mark.slow
 def test_the_export_loads_in_transformers_and_scores_as_the_run_did(trained, tmp_path, capsys, laptop):
     torch, transformers = pytest.importorskip("torch"), pytest.importorskip("transformers")
     out, tasks = tmp_path / "model", trained.folder / "tasks/eval.jsonl"
@@ -146,6 +148,7 @@ def test_a_stored_task_file_that_has_lost_a_line_is_named(trained, tmp_path, cap
     assert (status, "train.jsonl has changed" in err) == (1, True)
 
 
+@pytest.mark.slow
 def test_in_lockstep_a_seed_fixes_every_digest_through_stops_and_kills(short, tmp_path):
     def command(name, **settings):
         return "run", "--lockstep", *flags(short | {"run_dir": tmp_path / name, "steps": 9} | settings)
@@ -183,6 +186,7 @@ def test_a_model_larger_than_memory_is_fetched_and_exported_a_layer_at_a_time(tr
     )
 
 
+@pytest.mark.slow
 def test_a_seed_fixes_the_warm_start(monkeypatch, laptop):
     monkeypatch.setattr(tiny, "WARM_START_STEPS", 2)
     files = tiny.model_files()
@@ -192,6 +196,7 @@ def test_a_seed_fixes_the_warm_start(monkeypatch, laptop):
     assert not np.array_equal(first["embedding"], other["embedding"])
 
 
+@pytest.mark.slow
 def test_a_notebook_runs_on_a_mesh_extends_the_run_and_follows_it(short, tmp_path, capsys):
     settings = short | {"run_dir": tmp_path / "run", "devices.tensor_parallel": 2, "sync.publish_every": 2}
     follow = ["export", "--follow", f"--run_dir={tmp_path / 'run'}", f"--out={tmp_path / 'out'}"]
@@ -208,6 +213,7 @@ def test_a_notebook_runs_on_a_mesh_extends_the_run_and_follows_it(short, tmp_pat
     assert rows == json_lines(capsys, "report", f"--run_dir={tmp_path / 'run'}")
 
 
+@pytest.mark.slow
 def test_ablations_a_lag_and_the_users_own_tasks(short, tmp_path, laptop):
     rows = [json.loads(line) for line in dump_tasks(arithmetic_tasks()[0][:40]).splitlines()]
     (tmp_path / "tasks.jsonl").write_text("\ufeff" + "".join(json.dumps(row) + "\r\n\r\n" for row in rows))
@@ -234,6 +240,7 @@ class Sixfold(Objective):
 """
 
 
+@pytest.mark.slow
 def test_an_objective_changes_the_gradient_and_is_needed_to_resume_and_replay(
     short, tmp_path, capsys, laptop
 ):
@@ -255,6 +262,7 @@ def test_an_objective_changes_the_gradient_and_is_needed_to_resume_and_replay(
         run(preset("tiny", run_dir=tmp_path / "run", objective=mine, **own))
 
 
+@pytest.mark.slow
 def test_the_notebook_in_a_short_form(short, tmp_path, monkeypatch):
     monkeypatch.setenv("JAX_PLATFORMS", "cpu")
     book = nbformat.read(Path(__file__).parents[2] / "experiments/colab.ipynb", 4)

@@ -58,6 +58,7 @@ def path(request, monkeypatch):
     return {"vocabulary": 2003 if request.param == "gathered" else 50, "largest": 30}
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize("count", [7, 600])  # 600 is two chunks and a part on either path
 def test_kept_logprobs_equal_a_dense_masked_softmax(path, count):
     hidden, head, tokens, ids, owner = problem(count, **path)

@@ -30,6 +30,7 @@ def reference_set(logits, top_p, temperature, cap):
     return order[: min(np.searchsorted(mass, top_p) + 1, cap)].tolist(), np.abs(mass - top_p).min()
 
 
+@pytest.mark.slow
 def test_the_crossing_token_is_kept_and_the_ratio_at_equal_weights_is_one():
     assert kept_set(P, top_p=0.6).tolist() == [0, 1, -1, -1]
     drawn = draws(P, 32, top_p=0.6)
@@ -98,6 +99,7 @@ def test_impossible_settings_are_refused(name, value):
         kept_set(P, **{"top_p": 0.9, name: value})
 
 
+@pytest.mark.slow
 def test_an_impossible_token_adds_no_entropy_and_is_never_kept():
     logits = np.float32([0, 0, -np.inf])
     value, gradient = jax.value_and_grad(entropy)(logits)

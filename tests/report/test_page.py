@@ -49,6 +49,7 @@ def show(browser, tmp_path, capsys, request):
             tab.screenshot(path=Path(folder, f"{request.node.name}.png"), full_page=True)
 
 
+@pytest.mark.slow
 def test_runs_are_overlaid_with_their_differences_hosts_and_budget_phases(show, tmp_path):
     write_run(tmp_path / "first", 20, group())
     write_run(tmp_path / "second", 30, group(), hosts=35, seed=1)
@@ -111,6 +112,7 @@ def test_a_damaged_entry_or_group_hides_only_itself(tmp_path, capsys):
     assert (tmp_path / "r.html").read_text().count("<summary>Step 2,") == 4
 
 
+@pytest.mark.slow
 def test_long_episodes_are_cut_in_the_middle_and_the_page_has_a_bound(tmp_path, capsys, monkeypatch):
     write_run(tmp_path / "run", 9, group("x" * 1200, turns=30), {4: group(cheat="cheat:peeked")})
     monkeypatch.setattr(page, "EPISODE_BYTES", 1_500_000)

@@ -43,6 +43,7 @@ def untrained(tmp_path_factory):
     }
 
 
+@pytest.mark.slow
 def test_nothing_compiles_after_the_first_step_and_a_chosen_one_is_profiled(
     tmp_path, monkeypatch, laptop, untrained
 ):
@@ -79,6 +80,7 @@ def test_bad_steps_to_profile_are_refused(steps):
         preset(**{"profile.steps": steps})
 
 
+@pytest.mark.slow
 def test_a_command_keeps_what_it_compiled_for_the_next(tmp_path, monkeypatch, untrained):
     monkeypatch.delenv("JAX_COMPILATION_CACHE_DIR")
     monkeypatch.setenv("XDG_CACHE_HOME", str(tmp_path))

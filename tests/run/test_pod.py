@@ -15,6 +15,7 @@ def test_a_run_survives_a_kill_and_its_replay_matches(tmp_path):
     run_on_two_pairs(tmp_path, 6, {5: signal.SIGKILL})
 
 
+@pytest.mark.slow
 def test_a_signal_to_any_process_stops_them_all(tmp_path):
     with Cluster(FolderStore(tmp_path / "run"), tmp_path / "logs") as cluster:
         pair = start_pair(cluster, "host", "rollout")
@@ -24,6 +25,7 @@ def test_a_signal_to_any_process_stops_them_all(tmp_path):
         assert [cluster.wait_for_exit(process)[0] for process in pair] == [130, 130]
 
 
+@pytest.mark.slow
 def test_a_refusal_in_one_process_ends_both_with_its_cause(tmp_path):
     with Cluster(FolderStore(tmp_path / "run"), tmp_path / "logs") as cluster:
         pair = start_pair(cluster, "trainer", "train", "--preset=tiny", "--devices.expert_parallel=4")

@@ -58,6 +58,7 @@ def start(inputs, tmp_path, monkeypatch, capsys):
     )
 
 
+@pytest.mark.slow
 def test_an_edited_plugin_is_refused_until_the_user_means_it(start, tmp_path, capsys):
     assert start("--steps=1")[0] == 0
     (rows, _) = json_lines(capsys, "report", "--run_dir=run")
@@ -85,6 +86,7 @@ def test_a_plugin_is_its_own_code_and_its_helpers_however_they_are_saved(tmp_pat
     assert digest("\ufeff" + source.replace("\n", "\r\n"), "A = 1") == first != digest(source, "A = 2")
 
 
+@pytest.mark.slow
 def test_damage_to_the_newest_object_costs_at_most_that_step(start, tmp_path, capsys):
     assert start("--steps=2")[0] == 0
     shutil.copytree("run", "whole")
@@ -101,6 +103,7 @@ def test_damage_to_the_newest_object_costs_at_most_that_step(start, tmp_path, ca
         assert replayed["matches"] and replayed["digest"] == straight["digest"]
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize(("reward", "status", "words"), [(1, 0, "tasks are solved"), (0, 1, "too hard")])
 def test_solved_tasks_end_a_run_and_failed_ones_are_an_error(start, tmp_path, capsys, reward, status, words):
     assert start("--steps=1", "--sync.publish_every=2")[0] == 0
@@ -111,6 +114,7 @@ def test_solved_tasks_end_a_run_and_failed_ones_are_an_error(start, tmp_path, ca
     assert (now["step"], now["done"]) == (1, status == 0)
 
 
+@pytest.mark.slow
 def test_a_training_task_is_checked_when_it_is_drawn(start, tmp_path, monkeypatch):
     checked, real = [], soundness.verifier_of
     for module in (soundness, task_sets):

@@ -178,7 +178,9 @@ def test_huge_file_fails(make):
 
 
 @pytest.mark.parametrize("victim", ["$$", "0"])
-def test_killing_itself_or_its_group_is_a_failed_command(make, victim):
+def test_killing_itself_or_its_group_is_a_failed_command(make, victim, monkeypatch):
+    # Another test may fill a container's memory at this very moment.
+    monkeypatch.setattr("swe17_jax.sandbox.procfs.out_of_memory_kills", lambda: 0)
     outcome = sh(make(), f"kill -9 {victim}")
     assert outcome.exit_code != 0 and not outcome.timed_out
 

@@ -92,6 +92,7 @@ def crowded_core():
 WORK = "import time\nwhile time.process_time() < {}: pass"
 
 
+@pytest.mark.slow
 @watched
 def test_waiting_for_a_core_is_not_counted_but_work_and_sleep_are(make):
     sandbox = make(timeout_s=0.6)

@@ -10,6 +10,7 @@ from flax.traverse_util import flatten_dict
 from jax.flatten_util import ravel_pytree
 
 from swe17_jax.model import load_model
+from swe17_jax.recipe import Objective
 from swe17_jax.run.load import read_stored
 from swe17_jax.run.roles import make_method
 from swe17_jax.store import documents, ledger
@@ -45,6 +46,7 @@ def test_it_opens_whole(expected, capsys):
     assert digest(weights, PUBLISHED) == expected["digest"]
 
 
+@pytest.mark.slow
 def test_it_replays_within_a_tolerance_anywhere(expected):
     store = FolderStore("run")
     method = make_method(read_stored(store, "run"), one_device())
@@ -59,8 +61,10 @@ def test_it_replays_within_a_tolerance_anywhere(expected):
     assert np.linalg.norm(ravel_pytree(learner.state.params)[0] - end) < 0.01 * np.linalg.norm(end - start)
 
 
-def test_replay_says_why_it_does_not_give_the_stored_bits(expected, capsys):
-    """The run was made with older arithmetic. The test above holds this release close to its weights."""
+def test_replay_says_why_if_it_does_not_give_the_stored_bits(expected, capsys, monkeypatch):
+    """The run was made with older arithmetic. Whether that shows in bfloat16 depends on the machine."""
+    advantages = Objective.advantages
+    monkeypatch.setattr(Objective, "advantages", lambda *args: advantages(*args) + 0.1)
     status, out, err = call(capsys, "replay", "--run_dir=run", "--json")
     found = json.loads(out)
     assert (found["from_step"], found["to_step"]) == (0, 3)
@@ -70,6 +74,7 @@ def test_replay_says_why_it_does_not_give_the_stored_bits(expected, capsys):
     assert not any(difference.startswith("mesh") for difference in found["differences"])
 
 
+@pytest.mark.slow
 def test_it_resumes(expected, capsys):
     status, _, err = call(capsys, "run", "--run_dir=run", "--steps=4", "--plugin=plugin.py:Parity")
     assert status == 0 and "Resuming from checkpoint 3" in err and "another release of swe17_jax" in err

@@ -72,6 +72,7 @@ def peak_bytes(work):
         tracemalloc.stop()
 
 
+@pytest.mark.slow
 @each_codec
 @seeded
 @given(

@@ -163,6 +163,7 @@ def test_a_base_of_another_shape_is_refused(checkpointer, tmp_path, name):
             checkpointer.restore(tmp_path / name, args=DeltaRestore(other))
 
 
+@pytest.mark.slow
 @CODECS
 def test_beyond_one_copy_of_the_weights_and_the_staged_delta_memory_is_a_few_chunks(
     tmp_path, monkeypatch, codec

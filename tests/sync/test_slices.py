@@ -6,6 +6,8 @@ import subprocess
 import sys
 from pathlib import Path
 
+import pytest
+
 from swe17_jax.store.folder import FolderStore
 from swe17_jax.store.versions import History
 from swe17_jax.sync.chunks import PUBLISHED, Spec, digest, zeros
@@ -13,6 +15,7 @@ from tests.support.tiny_kimi import free_address
 from tests.sync.two_processes import ELEMENTS, masters
 
 
+@pytest.mark.slow
 def test_each_of_two_processes_publishes_and_fetches_about_half(tmp_path):
     address = free_address()
     environment = os.environ | {"JAX_PLATFORMS": "cpu", "JAX_COORDINATOR_BIND_ADDRESS": address}

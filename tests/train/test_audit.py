@@ -43,6 +43,7 @@ def replay(store, from_step=None):
     return audit(store, from_step, lambda settings: method(4, **settings))
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize(("asked", "first"), [(None, 0), (2, 2)])
 def test_a_clean_run_matches_across_a_restart(run, asked, first):
     found = replay(run, asked)

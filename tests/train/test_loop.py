@@ -33,6 +33,7 @@ def step_rows(store):
     return [row for row in read_metrics(store) if row["step"]]
 
 
+@pytest.mark.slow
 def test_five_steps_publishing_every_two(store):
     upload(store, *useful(5))
     trainer(store, 5, publish_every=2).train()
@@ -102,6 +103,7 @@ def test_nothing_is_published_from_a_non_finite_gradient(store):
     assert [(row["skipped"], row["grad_norm"] is None) for row in step_rows(store)] == [(1, True), (0, False)]
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize(
     ("groups", "max_staleness", "paused"),
     [(4, 4, True), (3, 4, False), (2, 0, True)],

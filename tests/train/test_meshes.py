@@ -73,6 +73,7 @@ MESHES = {
 }
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize("name", MESHES)
 def test_gradients_and_updates_agree_across_meshes(name):
     """After one step the optimizer's moments are the gradient."""
@@ -84,6 +85,7 @@ def test_gradients_and_updates_agree_across_meshes(name):
     assert held.size // held.addressable_shards[0].data.size == (1 if name == "data" else len(held.devices()))
 
 
+@pytest.mark.slow
 def test_devices_that_share_a_row_give_one_devices_gradient_with_few_key_value_heads():
     """Eight devices share one row and two key-value heads. The loss scores its targets in both ways."""
     sizes = {"num_hidden_layers": 1, "num_attention_heads": 8, "num_key_value_heads": 2, "head_dim": 8}
@@ -108,6 +110,7 @@ def test_devices_that_share_a_row_give_one_devices_gradient_with_few_key_value_h
     jax.tree.map(functools.partial(np.testing.assert_allclose, rtol=1e-5), metrics, expected[1])
 
 
+@pytest.mark.slow
 def test_twenty_steps_twice_give_the_same_bits():
     first, second = (steps(learner_on(**MESHES["mixed"]), 20) for _ in range(2))
     jax.tree.map(np.testing.assert_array_equal, first, second)
@@ -118,6 +121,7 @@ def test_twenty_steps_twice_give_the_same_bits():
     assert moved["layers"]["router"].any() and not moved["layers"]["router_bias"].any()
 
 
+@pytest.mark.slow
 def test_replayed_routing_keeps_the_trainer_with_a_sampler_that_chose_otherwise():
     """The bias changes the choice alone, so with the choice replayed nothing at all may differ."""
     stack = ROUNDED["layers"]

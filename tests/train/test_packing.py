@@ -10,8 +10,8 @@ from hypothesis import strategies as st
 from swe17_jax.errors import InputError
 from swe17_jax.recipe import Objective
 from swe17_jax.records import Group
-from swe17_jax.store import ledger
 from swe17_jax.train.packing import Example, from_demonstration, from_segment, pack
+from swe17_jax.train.step import make_examples
 from tests.support.groups import episode, segment
 
 # Three token ids, so that sequences often begin alike or contain each other.
@@ -74,7 +74,7 @@ def test_singletons_are_left_out_only_under_replay():
 def advantages_of(*episodes):
     rng = np.random.default_rng(0)
     made = Group("t", tuple(episode(score, *(segment(rng, n) for n in sizes)) for score, sizes in episodes))
-    examples, sampled_tokens = ledger.examples(
+    examples, sampled_tokens = make_examples(
         [made], [[e.score for e in made.scored]], Objective(), replay=True
     )
     return [example.advantage for example in examples], sampled_tokens

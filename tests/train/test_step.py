@@ -85,6 +85,7 @@ def assert_close(got, expected, tolerance):
         assert error <= tolerance * np.linalg.norm(value), name
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize(
     ("sampling", "replay", "length", "rows", "remat"),
     [
@@ -145,6 +146,7 @@ def start(sampling=TOP_P, replay=True, tensor_parallel=None, dtype="float32", na
     return learner, learner.pack(*examples_under(sampling, replay))
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize("sampling", [TOP_P, FULL])
 def test_at_staleness_zero_the_trainer_agrees_with_the_sampler(sampling):
     learner, batch = start(sampling)  # from masters that are not rounded
@@ -174,6 +176,7 @@ def test_without_replay_it_does_not():
     assert learner.step(batch)["mismatch_max"] > 0.1
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize("name", ["muon", "adamw"])
 def test_the_masters_move_by_the_optimizer_on_the_gradient_at_their_rounding(name):
     learner, batch = start(name=name)
@@ -217,6 +220,7 @@ def test_a_bfloat16_checkpoint_is_published_as_it_is_and_follows_small_updates_o
     assert np.sum(moved.astype(np.float32) - table) == pytest.approx(update.sum(), rel=0.1)
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize("tensor_parallel", [1, 2])
 def test_eight_devices_match_one(tensor_parallel):
     results = []
@@ -243,6 +247,7 @@ def test_a_step_with_a_non_finite_gradient_changes_nothing():
     jax.tree.map(np.testing.assert_array_equal, learner.state, before)
 
 
+@pytest.mark.slow
 def test_bfloat16_keeps_float32_masters_and_nearly_the_same_gradient():
     (narrow, batch), (wide, _) = start(dtype="bfloat16"), start()
     assert narrow.step(batch)["grad_norm"] == pytest.approx(wide.step(batch)["grad_norm"], rel=0.2)

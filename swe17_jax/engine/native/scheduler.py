@@ -205,7 +205,7 @@ class Scheduler:
             context.fed += len(run.tokens)
             return
         draft = run.tokens[len(run.tokens) - run.draws + 1 :]
-        for number in range(drafts.count_valid(draft, draws.token)):
+        for number in range(drafts.count_valid(draft, draws.token.tolist())):
             if job.remaining:
                 job.add(Draw(*(x[number] for x in draws)), version)
         context.tokens, context.fed = job.tokens, len(job.tokens) - 1

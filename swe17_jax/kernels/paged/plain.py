@@ -17,7 +17,7 @@ _POSITIONS = 512  # that are read at once
 
 
 class _Visits(NamedTuple):
-    count: jax.Array  # [1]; the rest of the list is padding, with no tokens
+    total: jax.Array  # [1]; the rest of the list is padding, with no tokens
     rows: jax.Array  # [most, 4]: the first token, the number of tokens, the page, and its first position
 
 
@@ -84,7 +84,7 @@ class PlainKernel(Kernel):
                 read = [_take(x, first + page_V) for x in pages]
                 return _visit(softmax, token_VW, last_VW, queries_THGC, read)
 
-            return jax.lax.fori_loop(0, -(-visits.count[0] // at_once), some, softmax)
+            return jax.lax.fori_loop(0, -(-visits.total[0] // at_once), some, softmax)
 
         softmax = _Softmax(jnp.full(shape, -1e30), jnp.zeros(shape), jnp.zeros((*shape, self.value_size)))
         softmax = visit_all(reads.alone, 1, softmax)

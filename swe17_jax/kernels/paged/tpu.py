@@ -19,7 +19,7 @@ class _Reads(NamedTuple):
     lengths_R: jax.Array
     table_RN: jax.Array
     bounds: jax.Array  # [R + 1]: where each run begins
-    count: jax.Array  # [1]
+    runs: jax.Array  # [1]
 
 
 @dataclasses.dataclass(frozen=True)
@@ -75,7 +75,7 @@ class TpuKernel(Kernel):
             reads.lengths_R,
             first + reads.table_RN,
             reads.bounds,
-            reads.count,
+            reads.runs,
             num_kv_pages_per_block=min(max(_POSITIONS // self.page_size, 1), reads.table_RN.shape[1]),
             num_queries_per_block=min(max(_QUERY_ROWS // heads, 8), 32, tokens),
         )

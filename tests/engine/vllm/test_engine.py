@@ -123,6 +123,7 @@ def test_a_server_with_other_weights_is_refused_unless_the_comparison_is_off(sit
     assert "/pause" not in dict(server.calls)
 
 
+@pytest.mark.slow
 def test_busy_broken_and_silent_servers_are_tried_again_and_the_key_is_never_shown(
     site, serve, monkeypatch, capsys
 ):
@@ -269,6 +270,7 @@ def test_a_reply_that_would_train_on_something_else_is_refused(site, serve, dama
         run(scenario())
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize("routing", [True, False])
 def test_routing_is_recorded_or_its_lack_is_said(tmp_path, capsys, routing):
     async def scenario():
@@ -307,6 +309,7 @@ def test_eval_and_calibrate_use_a_server(site, serve, tmp_path, capsys, laptop):
     )
 
 
+@pytest.mark.slow
 def test_a_jax_host_and_a_vllm_host_feed_one_run(site, serve, tmp_path):
     def kinds():
         groups = (g for entry in ledger.read_ledger(store) for g in ledger.load_groups(store, entry))
