@@ -24,9 +24,7 @@ def pytest_collection_modifyitems(items):
 def compile_once(tmp_path_factory):
     """Many tests, and the processes that they start, compile the same programs."""
     own = tmp_path_factory.getbasetemp()
-    folder = str(
-        (own.parent if "PYTEST_XDIST_WORKER" in os.environ else own) / "compiled"
-    )  # one for all workers
+    folder = str((own.parent if "PYTEST_XDIST_WORKER" in os.environ else own) / "compiled")
     jax.config.update("jax_compilation_cache_dir", folder)
     jax.config.update("jax_persistent_cache_min_compile_time_secs", 0.1)
     with pytest.MonkeyPatch.context() as patch:

@@ -14,13 +14,13 @@ import time
 
 from swe17_jax.rollout.listener import Listener
 from swe17_jax.store import documents, layout
-from swe17_jax.store.heartbeat import HostStatus
+from swe17_jax.store.heartbeat import HostStatus, TrainerStatus
 from swe17_jax.store.ledger import read_entry
 from swe17_jax.store.results import RunRecord
 from swe17_jax.store.versions import History
 from swe17_jax.train.checkpoints import list_checkpoints
 from tests.support.groups import group
-from tests.train.script import HANG_S, Script, status_once, trainer, upload, useful, versions
+from tests.train.script import HANG_S, Script, trainer, upload, useful, versions
 
 PAGE = 1000  # the keys that GCS lists in one request
 
@@ -87,9 +87,9 @@ def run_with_hosts(store, hosts, at_once, steps, span, **settings):
         latest = history.refresh()
         if latest.version in played or latest.step == steps:
             return
-        status_once(
-            store, lambda status: status.step == latest.step and status.activity.startswith("waiting")
-        )
+        status = documents.read(store, layout.TRAINER_STATUS, TrainerStatus)
+        if not (status and status.step == latest.step and status.activity.startswith("waiting")):
+            return  # it also waits for the next batch while a step is under way
         played.add(latest.version)
         stop.deadline = time.monotonic() + HANG_S
         made = group([1, 0], seed=latest.version, version=latest.version)

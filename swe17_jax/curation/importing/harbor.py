@@ -38,8 +38,15 @@ _DOWNLOADS = re.compile(
     re.MULTILINE,
 )
 # An entry point usually starts services and then runs its arguments. One that never does gets ten seconds.
+# Tasks count on the seconds that Harbor takes before the agent begins, so this waits until the services rest.
 _RUN_ENTRYPOINT = """{entrypoint} sh -c ': >/logs/.started; exec sleep infinity' >/dev/null 2>&1 &
 for _ in {{1..100}}; do rm /logs/.started 2>/dev/null && break; sleep 0.1; done
+is_starting() {{
+    for file in /proc/[0-9]*/stat; do
+        read -r pid _ state _ <$file && ((pid != $$ && pid != 1)) && [[ $state = [RD] ]] && return
+    done 2>/dev/null
+}}
+for _ in {{1..30}}; do sleep 0.5; is_starting || break; done
 """
 _AWAIT_HEALTH = """until bash -c {command} >/dev/null 2>&1; do
     ((SECONDS < {patience})) || {{ echo "its healthcheck fails" >&2; exit 1; }}
