@@ -1,6 +1,7 @@
 """One of two processes that publish from one mesh and follow on another. Prints what it wrote and read."""
 
 import contextlib
+import functools
 import json
 import sys
 from pathlib import Path
@@ -27,12 +28,17 @@ from swe17_jax.train.gradient import TrainState
 from tests.support.checkpoints import QWEN3_MOE, tiny_model
 from tests.sync.weights import rounded
 
-MODEL = tiny_model(**QWEN3_MOE | {"moe_intermediate_size": 256})
 ELEMENTS = 4096  # half of an expert's matrix
 
 
+@functools.cache
+def model():
+    """Not made on import, since that would start JAX before the processes have joined."""
+    return tiny_model(**QWEN3_MOE | {"moe_intermediate_size": 256})
+
+
 def masters(step):
-    arrays = {name: x.copy() for name, x in flatten_dict(MODEL.params, sep="/").items()}
+    arrays = {name: x.copy() for name, x in flatten_dict(model().params, sep="/").items()}
     for x in arrays.values():
         x.reshape(-1)[::97] *= 1 + step
     return arrays
@@ -68,14 +74,14 @@ def main(folder, address, rank):
     with joined(WorldConfig(address, 2, int(rank))):
         store, places = (
             Metered(folder),
-            flatten_dict(param_shardings(MODEL.config, make_mesh(tensor=2)), sep="/"),
+            flatten_dict(param_shardings(model().config, make_mesh(tensor=2)), sep="/"),
         )
         for epoch, steps in enumerate([(0, 1), (2,)]):  # the second trainer must fetch its share as a base
             publisher = Publisher(store, epoch, SyncConfig(), chunk_elements=ELEMENTS)
             for step in steps:
                 publisher.publish(step, {name: put(x, places[name]) for name, x in masters(step).items()})
 
-        weights, store.read = DeviceWeights(MODEL.config, np.float32, make_mesh(expert=2, tensor=2)), 0
+        weights, store.read = DeviceWeights(model().config, np.float32, make_mesh(expert=2, tensor=2)), 0
         subscriber = Subscriber(store, needs=weights.needs)
         subscriber.history.refresh()
         for version in (0, 2):
