@@ -21,7 +21,8 @@ What each row times:
   caching in eager mode; its compiled mode has not been tried.
 - Agents: 3 groups of 8 episodes, in 16 slots. Prompts of 200, 700 and 1,500 tokens share a preamble. An
   episode has 2 to 12 turns of uneven replies, observations and tool delays. Both engines have the same cache.
-- Drafts: one sequence copies a function under another name, with up to 7 draft tokens and with none.
+- Drafts: one sequence copies a function with a variable renamed, at temperature 0.2, with up to 7 draft
+  tokens and with none.
 - Ten turns: 16 episodes, in which each turn samples 32 tokens and gets an observation of 32.
 - Gradient: useful FLOP/s, against a matmul of 4,096 × 4,096. Padding and recomputation count for nothing.
 - Head and loss: the value and gradients for one step's kept-sets. Memory is XLA's temporaries.

@@ -7,6 +7,8 @@ which gives its figures. Without a figure for `seconds`, the whole unit is timed
 """
 
 import asyncio
+import dataclasses
+import difflib
 import importlib.metadata
 import itertools
 import sys
@@ -166,17 +168,22 @@ def agents(work: Workload) -> Units:
 
 
 def copy(work: Workload, draft_tokens: str) -> Units:
-    """One sequence that writes a function again under another name."""
+    """One sequence that writes a function again, with one name changed. `likeness` says whether it did."""
     tokenizer = tokenizers.Tokenizer.from_file(f"{work.model}/tokenizer.json")
-    text = f"{_FUNCTION}\n\n# The same function, renamed.\ndef join_ranges(intervals):\n"
-    prompt = tuple(tokenizer.encode(text).ids)
-    length = len(tokenizer.encode(_FUNCTION.partition("\n")[2]).ids)
+    lines = _FUNCTION.replace("merged", "result").splitlines(keepends=True)
+    begun, rest = "".join(lines[:3]) + "    for", "".join(lines[3:]).removeprefix("    for")
+    prompt = tuple(
+        tokenizer.encode(f"Before:\n\n{_FUNCTION}\nAfter renaming merged to result:\n\n{begun}").ids
+    )
+    length = len(tokenizer.encode(rest).ids)
+    work = dataclasses.replace(work, temperature=0.2)  # at 1, so small a model soon strays from the text
     engine = work.engine(1, 512, int(draft_tokens))
     wait(engine.update(work.weights(), 0))
     yield {}
     for seed in itertools.count():
         reply = wait(engine.generate(Request(prompt, length, frozenset(), seed))).tokens
-        yield {"sampled_tokens": len(reply), "reply": tokenizer.decode(reply.tolist())}
+        likeness = difflib.SequenceMatcher(None, tokenizer.decode(reply.tolist()), rest, False).ratio()
+        yield {"sampled_tokens": len(reply), "likeness": round(likeness, 2)}
 
 
 def gradient(work: Workload) -> Units:
