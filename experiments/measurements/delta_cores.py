@@ -94,7 +94,8 @@ def main(out: str) -> None:
             )
             print(f"On {count} cores:", {p: round(found[p, count][-1], 2) for p in PHASES}, file=sys.stderr)
     for name, array in flatten_dict(device.params, sep="/").items():
-        assert np.array_equal(array, weights[name].astype(np.float32))
+        # One step down from the bits of 0 is a NaN.
+        assert np.array_equal(array, weights[name].astype(np.float32), equal_nan=True)
 
     rates = {phase: [round(statistics.median(found[phase, n]), 2) for n in (1, 2)] for phase in PHASES}
     result = {"gb_per_s_on_one_core_and_two": rates, "trillion_parameters_s": estimate(rates)}

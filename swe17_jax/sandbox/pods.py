@@ -45,6 +45,7 @@ done 2>/dev/null
 exit 0
 """
 _REACH_CLUSTER = "timeout 2 bash -c ': </dev/tcp/$KUBERNETES_SERVICE_HOST/$KUBERNETES_SERVICE_PORT'"
+_UNREACHED = (1, 124)  # its statuses for a refusal, and for no answer
 
 _swept: dict[str, float] = {}  # when, by namespace
 _isolating: set[str] = set()  # the namespaces whose pods were seen to have no network
@@ -177,7 +178,10 @@ class Pod:
     def _check_isolation(self) -> None:
         """A cluster accepts a NetworkPolicy even if nothing there enforces it."""
         config = SandboxConfig(timeout_s=_REQUEST_S)
-        if shell.run(self, _REACH_CLUSTER, b"", config).status == 0:
+        reply = shell.run(self, _REACH_CLUSTER, b"", config)
+        if reply.status not in (0, *_UNREACHED):
+            raise SandboxError(f"cannot tell whether pods have the network: {reply.stderr.text()[-300:]}")
+        if reply.status == 0:
             raise SandboxError(
                 f"pods in the namespace {self._namespace!r} can reach the network. "
                 "Apply launch/sandboxes.yaml, in a cluster that enforces network policies"
