@@ -170,11 +170,8 @@ def agents(work: Workload) -> Units:
 def copy(work: Workload, draft_tokens: str) -> Units:
     """One sequence that writes a function again, with one name changed. `likeness` says whether it did."""
     tokenizer = tokenizers.Tokenizer.from_file(f"{work.model}/tokenizer.json")
-    lines = _FUNCTION.replace("merged", "result").splitlines(keepends=True)
-    begun, rest = "".join(lines[:3]) + "    for", "".join(lines[3:]).removeprefix("    for")
-    prompt = tuple(
-        tokenizer.encode(f"Before:\n\n{_FUNCTION}\nAfter renaming merged to result:\n\n{begun}").ids
-    )
+    begun, colon, rest = _FUNCTION.replace("merged", "result").partition(":\n            raise")
+    prompt, rest = tuple(tokenizer.encode(f"{_FUNCTION}\n\n{begun}").ids), colon + rest
     length = len(tokenizer.encode(rest).ids)
     work = dataclasses.replace(work, temperature=0.2)  # at 1, so small a model soon strays from the text
     engine = work.engine(1, 512, int(draft_tokens))
