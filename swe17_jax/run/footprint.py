@@ -1,6 +1,6 @@
 """Estimates the memory that the trainer needs on one accelerator, without compiling anything.
 
-The arrays that it holds are counted exactly. The temporaries are a rough formula, set a little above what
+The arrays that it holds are counted exactly. The temporaries are a rough formula, fitted to what
 XLA's GPU compiler allocates; `experiments/measurements/plans.py` compares the two.
 """
 

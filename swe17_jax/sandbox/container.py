@@ -23,7 +23,7 @@ _OFFLINE = "export PIP_RETRIES=0 CARGO_NET_OFFLINE=true"  # or they would spend 
 _CHORE_S, _CHORE_KB = 600.0, 256 << 10
 
 _PROGRAMS = """
-for name in chmod find ln md5sum touch xargs; do
+for name in chmod chown find ln md5sum touch xargs; do
     command -v $name >/dev/null || { echo "it has no $name" >&2; exit 1; }
 done
 [ -d /tmp ] || mkdir -m 1777 /tmp
@@ -37,9 +37,9 @@ bash -c '. ~/.bashrc </dev/null >/dev/null 2>&1; export -p' || :
 # Any history may hold the answer, if only as the state before a bug was planted. So a repository is replaced
 # by one whose only commit is the start. It keeps the latest tag, from which builds take their version.
 _NEW_HISTORY = f"""
-git() {{ command git -c safe.directory='*' -c core.compression=0 -c gc.auto=0 "$@"; }}
+git() {{ command git -c core.compression=0 -c gc.auto=0 "$@"; }}
 if [ -e .git ] && type -P git >/dev/null; then
-    git config --global --add safe.directory "$PWD"
+    chown 0 . .git  # git refuses a repository of another user's
     tag=$(git describe --tags --abbrev=0)
     git ls-files -z --cached --ignored --exclude-standard >{shell.PRIVATE}/tracked
 fi

@@ -75,6 +75,7 @@ def test_it_learns(trained):
     assert all(word in trained.err for word in ("reward", "entropy", "mismatch", "delta"))
 
 
+@pytest.mark.slow
 def test_the_roles_overlap_within_the_staleness_bound_and_agree_at_zero(trained):
     staleness = [row["staleness/mean"] for row in trained.rows[1:]]
     assert staleness[0] == 0 < max(staleness) <= preset("tiny").train.max_staleness

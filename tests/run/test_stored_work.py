@@ -128,6 +128,7 @@ def test_a_training_task_is_checked_when_it_is_drawn(start, tmp_path, monkeypatc
         assert int(path.read_bytes().partition(b'"task_id": "')[2].partition(b'"')[0]) % 3 == 0
 
 
+@pytest.mark.slow
 def test_a_large_file_is_evaluated_on_a_sample_of_what_it_holds_out(start, monkeypatch):
     monkeypatch.setattr(task_sets, "MAX_EVALUATED", 2)
     status, _, err = start("--steps=0", "--eval_tasks=")

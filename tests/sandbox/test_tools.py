@@ -10,11 +10,10 @@ import pytest
 from swe17_jax.errors import SandboxError
 from swe17_jax.records import Task
 from swe17_jax.sandbox import SandboxConfig, check_sandbox, interpreter, open_sandbox
-from swe17_jax.sandbox.config import KINDS
 from swe17_jax.sandbox.workspace import at_start
 
 
-@pytest.fixture(params=KINDS)
+@pytest.fixture(params=["bubblewrap", "unisolated"])
 def kind(request):
     return request.param
 

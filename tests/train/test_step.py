@@ -157,6 +157,7 @@ def test_at_staleness_zero_the_trainer_agrees_with_the_sampler(sampling):
     assert learner.step(batch)["mismatch_max"] > 1e-2
 
 
+@pytest.mark.slow
 def test_a_step_of_several_windows_sums_them_all_in_the_same_programs():
     learner, batch = start()
     examples, sampled_tokens = examples_under(TOP_P)
