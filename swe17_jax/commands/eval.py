@@ -110,11 +110,10 @@ def main(title: str, argv: list[str]) -> None:
 def _lines(result: dict[str, Any]) -> Iterator[str]:
     if "failed" in result:
         yield from (f"failed {name}: {ascii(fault)[1:-1][:300]}" for name, fault in result["failed"].items())
-        yield f"{result['tasks']} tasks, each with its own solution"
-    else:
-        yield "{tasks} tasks, {samples} samples of each, replies of up to {max_tokens} tokens".format(
-            **result
-        )
+        graded = result["tasks"] - result["errors"]
+        yield f"{graded - len(result['failed'])} of {graded} solutions pass; pass@1: {result['pass@1']:.1%}"
+        return
+    yield "{tasks} tasks, {samples} samples of each, replies of up to {max_tokens} tokens".format(**result)
     for name in (name for name in result if f"{name}/low" in result):
         mean, low, high = (result[name + end] for end in ("", "/low", "/high"))
         yield f"{name}: {mean:.1%} (95% interval {low:.1%} to {high:.1%})"

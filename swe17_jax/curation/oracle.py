@@ -25,7 +25,7 @@ def evaluate(tasks: Sequence[Task], sandbox: SandboxConfig) -> tuple[Evaluation,
         return (
             Verdict(task.id, task)
             if grade.reward
-            else Verdict(task.id, reason=f"{grade.reason} {grade.detail}")
+            else Verdict(task.id, reason=f"{grade.reason}: {grade.detail}")
         )
 
     journal = Journal.in_cache(("oracle", sandbox, [task.id for task in tasks]))
@@ -36,7 +36,7 @@ def evaluate(tasks: Sequence[Task], sandbox: SandboxConfig) -> tuple[Evaluation,
         journal.remove()
     scores: list[list[float | None]] = [[None if v.error else float(bool(v.task))] for v in verdicts]
     reasons = [[(v.reason or "passed").split()[0].rstrip(":")] for v in verdicts]
-    ids, families = [task.id for task in tasks], [task.family for task in tasks]
+    ids, families = [task.id for task in tasks], [task.family or task.id for task in tasks]
     return Evaluation(0, 0, ids, families, scores, reasons), {v.id: v.reason for v in verdicts if not v.task}
 
 

@@ -92,10 +92,11 @@ def test_the_oracle_scores_solutions_and_tells_a_failure_from_an_error(imported,
     status, out, err = call(capsys, *flags, "--json", f"--predictions={tmp_path}/patches.jsonl")
     result = json.loads(out)
     assert (status, result["pass@1"], list(result["failed"])) == (1, 0.5, [wrong.id])
+    assert 0 < result["pass@1/low"] < 0.5
     assert "needs the network" in result["task_errors"]["online"] and "could not be graded" in err
     rows = [json.loads(line) for line in (tmp_path / "patches.jsonl").read_text().splitlines()]
     assert len(rows) == 2 and "+    return a + b" in rows[0]["model_patch"]
 
     status, out, _ = call(capsys, *flags, "--sandbox.network=verifier")
-    assert status == 0 and "pass@1: 66.7%" in out and f"failed {wrong.id}: " in out
+    assert status == 0 and "2 of 3 solutions pass" in out and f"failed {wrong.id}: " in out
     assert "takes no --model" in call(capsys, *flags, "--model=any")[2]
