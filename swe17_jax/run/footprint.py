@@ -24,7 +24,7 @@ from swe17_jax.train.packing import pack
 
 Spent = dict[str, int]  # bytes on one chip, by purpose
 
-_GAPS = 1.2  # XLA cannot lay its buffers end to end, and starts some transfers early
+_GAPS = 1.4  # XLA cannot lay its buffers end to end, and starts some transfers early
 
 
 @dataclasses.dataclass(frozen=True)
