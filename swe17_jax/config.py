@@ -23,6 +23,7 @@ MISTAKE_HELP = "With the function tools, the share of demonstrations that first 
 
 
 PLUGIN_HELP = "Your own tools and reward: an Environment subclass, as FILE.py:CLASS or MODULE:CLASS."
+HARNESS_HELP = "A shell command that plays each episode in the sandbox, in place of our own agent."
 OBJECTIVE_HELP = "Your own advantage or loss: an Objective subclass, as FILE.py:CLASS or MODULE:CLASS."
 
 
@@ -151,8 +152,9 @@ class RunConfig:
     lockstep: bool = option(False, "Trainer and rollouts take turns, so that the seed fixes the result.")
     plugin: str = option("", PLUGIN_HELP, scope=Scope.LOCAL)
     plugin_changed: bool = option(
-        False, "Resume although the plug-in's code has been edited.", scope=Scope.LOCAL
+        False, "Resume although the plug-in's code, or the --harness command, has changed.", scope=Scope.LOCAL
     )
+    harness: str = option("", HARNESS_HELP, scope=Scope.LOCAL)
     objective: str = option("", OBJECTIVE_HELP, scope=Scope.LOCAL)
     warm_start: WarmStartConfig = section(WarmStartConfig)
     sampling: SamplingConfig = section(SamplingConfig)

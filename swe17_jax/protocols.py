@@ -47,12 +47,27 @@ class Outcome:
     over: str = ""  # if it was stopped for its memory, processes or files: what it used
 
 
+class Link(Protocol):
+    """A two-way line to a running command, in place of its stdin and stdout."""
+
+    timeout_s: float  # replaces the sandbox's own limit
+    spent_s: float  # how much of that the command has used; the sandbox keeps it current
+    is_waiting: bool  # while this is set, the command waits for us, and its time is not counted
+    should_stop: bool  # set it, from any thread, to end the command
+
+    def hear(self, data: bytes) -> None:
+        """Takes a piece of the command's output."""
+
+    def lines_to_send(self) -> list[bytes]:
+        """New lines for its input, without their ends."""
+
+
 class Sandbox(Protocol):
     """A workspace in which untrusted code runs. Its methods raise SandboxError if it breaks itself."""
 
     python: str  # the interpreter's path inside
 
-    def run(self, argv: Sequence[str], *, stdin: str = "") -> Outcome:
+    def run(self, argv: Sequence[str], *, stdin: str = "", link: Link | None = None) -> Outcome:
         """Runs a command in the workspace, under the limits. Only in a container do processes outlive it."""
 
     def read(self, path: str) -> str:

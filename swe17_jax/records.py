@@ -150,6 +150,12 @@ class Request:
     stop_ids: frozenset[int]
     seed: int  # 64 bits; with a token's position it fixes that token's draw
     context: Hashable = None  # if given, the engine keeps this context for the next request that names it
+    # Called with each token as it is drawn, by an engine that can. It returns True to end the reply there.
+    watch: Callable[[int], bool] | None = None
+    sampling: tuple[float, float] = (
+        1.0,
+        1.0,
+    )  # a temperature and a top-p, which only a server's engine reads
 
 
 @dataclasses.dataclass(frozen=True, eq=False)
@@ -185,7 +191,7 @@ class Stop(enum.StrEnum):
     TOKEN_LIMIT = "token_limit"
     OBSERVATION_LIMIT = "observation_limit"
     TIME_LIMIT = "time_limit"
-    ERROR = "error"  # the sandbox, the grader or a plug-in broke
+    ERROR = "error"  # the sandbox, the grader, a plug-in or the harness broke
 
 
 @dataclasses.dataclass(frozen=True, eq=False)
@@ -203,12 +209,18 @@ class Episode:
     diff: str = ""
     messages: Sequence[Message] = ()  # the same as text, with the schemas of its tools
     tools: Sequence[Mapping[str, Any]] = ()
+    rewrites: int = 0  # requests of a harness that began a segment, besides the first
     unparseable: bool = False  # whatever reason a plug-in gave; it is not stored
 
     @property
     def length(self) -> int:
         """The number of sampled tokens."""
         return sum(len(segment.positions) for segment in self.segments)
+
+    @property
+    def compactions(self) -> int:
+        """How often our own agent began a new context. A harness's count as `rewrites`."""
+        return max(len(self.segments) - 1 - self.rewrites, 0)
 
 
 @dataclasses.dataclass(frozen=True, eq=False)
@@ -232,5 +244,6 @@ class Group:
 
     @property
     def versions(self) -> np.ndarray:
-        """The weight version of every sampled token."""
-        return np.concatenate([s.samples.versions for e in self.episodes for s in e.segments])
+        """The weight version of every sampled token. A harness that crashes at once leaves none."""
+        versions = [s.samples.versions for e in self.episodes for s in e.segments]
+        return np.concatenate(versions) if versions else np.zeros(0, np.int32)

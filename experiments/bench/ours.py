@@ -28,12 +28,12 @@ from experiments.bench.peers import agent_episodes, protocol
 from swe17_jax.model.transformer import muon_matrices, param_shapes
 from swe17_jax.recipe.objective import Objective, policy_loss
 from swe17_jax.records import Group, Request
-from swe17_jax.rollout.follower import Follower
 from swe17_jax.store.folder import FolderStore
 from swe17_jax.store.groups import decode_group, encode_group
 from swe17_jax.sync import apply_delta, encode_delta
 from swe17_jax.sync.chunks import CHUNK_ELEMENTS
 from swe17_jax.sync.config import SyncConfig
+from swe17_jax.sync.follower import Follower
 from swe17_jax.sync.publisher import Publisher
 from swe17_jax.sync.subscriber import Subscriber
 from swe17_jax.train.gradient import rl_loss

@@ -1,4 +1,4 @@
-"""The agent: its tools, its prompts and the episode loop (start at `episode.py`).
+"""The agent: its tools, its prompts and the players of an episode (start at `episode.py`).
 
 The names exported here are all that a plug-in needs.
 """

@@ -22,7 +22,7 @@ from swe17_jax.errors import require
 from swe17_jax.records import Message, Task
 from swe17_jax.tokenizer.text import Tokenizer
 
-_MAX_CHARACTERS_PER_TOKEN = 64  # lets a huge prompt be refused without tokenizing it
+MAX_CHARACTERS_PER_TOKEN = 64  # lets a huge prompt be refused without tokenizing it
 _MAX_CALLS = 32  # in one reply
 
 
@@ -58,7 +58,7 @@ class Chat(abc.ABC):
 
     def may_fit(self, task: Task, context: int) -> bool:
         """A quick test, in characters: False if the opening is far too long for `context` tokens."""
-        return sum(len(m["content"]) for m in self.opening(task)) <= context * _MAX_CHARACTERS_PER_TOKEN
+        return sum(len(m["content"]) for m in self.opening(task)) <= context * MAX_CHARACTERS_PER_TOKEN
 
     def begin(self, task: Task) -> Conversation:
         """A new conversation, ready for its first reply."""

@@ -5,6 +5,8 @@ import dataclasses
 from swe17_jax.errors import require
 from swe17_jax.options import flatten, option
 
+HARNESS_TURNS = 50
+
 
 @dataclasses.dataclass(frozen=True)
 class AgentConfig:
@@ -12,13 +14,14 @@ class AgentConfig:
 
     max_turns: int = option(
         1,
-        "Most replies in an episode. With 1 the files are shown and the reply is the fix. More brings tools",
+        "Most replies in an episode. With 1 the files are shown and the reply is the fix. More brings "
+        f"tools. With --harness, the default is {HARNESS_TURNS}.",
     )
     context: int = option(0, "Most tokens in a context. 0: up to 1,024 with one turn, and 4,096 with more.")
     max_tokens: int = option(
         0,
         "Most tokens in a reply. 0: with one turn, room for the longest reference solution; "
-        "with more, an eighth of the context.",
+        "with more, an eighth of the context, or a quarter under a harness.",
     )
     observation_tokens: int = option(
         0, "A turn's tool output is cut to this, keeping its head and tail. 0: an eighth of the context."

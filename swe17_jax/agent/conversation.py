@@ -83,9 +83,7 @@ class Conversation:
 
     def add_observation(self, messages: Sequence[Message], summary_next: bool = False) -> None:
         """Appends all that comes between the last reply and the next."""
-        tokenizer = self._renderer.tokenizer
-        if self.tokens[-1] not in tokenizer.stop_ids:  # the reply was cut
-            self.tokens.extend(tokenizer.end_of_turn)
+        self.tokens.extend(self._renderer.closing(self.tokens[-1]))
         self.tokens.extend(self._renderer.after_reply(calls_of(self.messages[-1]), messages, summary_next))
         self.messages += map(dict, messages)
 

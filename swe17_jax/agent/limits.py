@@ -9,6 +9,7 @@ from swe17_jax.agent.one_turn import answer_ids
 from swe17_jax.errors import require
 from swe17_jax.progress import say
 from swe17_jax.records import Task
+from swe17_jax.sandbox.config import MAX_COMMAND_BYTES
 
 _UNKNOWN_ANSWER_TOKENS = 256  # assumed for a task that has no solution
 
@@ -18,12 +19,27 @@ def most_context(config: AgentConfig, max_positions: int) -> int:
     return min(config.context or Chat.kind(config).default_context, max_positions)
 
 
-def fit(config: AgentConfig, chat: Chat, tasks: Sequence[Task], max_positions: int) -> AgentConfig:
+def fit(
+    config: AgentConfig, chat: Chat, tasks: Sequence[Task], max_positions: int, harness: str = ""
+) -> AgentConfig:
     """Works out each limit that was left at 0. Raises InputError if a prompt leaves too little room."""
     context = most_context(config, max_positions)
+    if harness:
+        return _fit_harness(config, tasks, context, harness)
     source = "--agent.context" if context < max_positions else "the model's limit"
     fit_limits = _fit_with_tools if chat.has_tools else _fit_one_turn
     return fit_limits(config, chat, tasks, context, source)
+
+
+def _fit_harness(config: AgentConfig, tasks: Sequence[Task], context: int, harness: str) -> AgentConfig:
+    """Its prompts are its own, so they cannot be measured. The task's must fit a variable."""
+    texts = [("--harness", harness), *((f"task {task.id!r}: its prompt", task.prompt) for task in tasks)]
+    for name, text in texts:
+        require(
+            len(text.encode(errors="replace")) <= MAX_COMMAND_BYTES and "\0" not in text,
+            f"{name} has a NUL, or over {MAX_COMMAND_BYTES:,} bytes, so no program can be given it",
+        )
+    return config.within(context, config.max_tokens or max(context // 4, 1))
 
 
 def _fit_with_tools(

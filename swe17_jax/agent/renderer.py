@@ -1,6 +1,7 @@
 """Renders messages as one model's token ids, and parses its replies back into messages."""
 
 import contextlib
+import itertools
 import re
 from collections.abc import Mapping, Sequence
 from typing import Any
@@ -48,13 +49,57 @@ class Renderer:
         before, after = self.tokenizer.around(messages, self._schemas, self._thought)
         return [*before, *(i for i in summary if i not in self.tokenizer.markup_ids), *after]
 
+    def history(self, messages: Sequence[Message]) -> list[int]:
+        """The ids of a whole conversation as its template writes it, which may leave out earlier thoughts."""
+        shown: list[Message] = []
+        names: dict[str, str] = {}  # of the tools, by their calls' ids
+        for are_replies, run in itertools.groupby(messages, lambda m: m["role"] == "assistant"):
+            if are_replies:
+                for reply in run:
+                    names |= {call.id: call.name for call in calls_of(reply)}
+                    shown.append(self._shown_reply(reply))
+            else:
+                shown += self._shown_observation(list(run), names)
+        return self.tokenizer.prompt(self._with_manual(shown), "", self._schemas, self._thought)
+
     def _shown(self, opening: Sequence[Message]) -> list[Message]:
+        return self._with_manual([{"role": m["role"], "content": m["content"]} for m in opening])
+
+    def _with_manual(self, given: Sequence[Message]) -> list[Message]:
         """A model whose template knows no tools is told of them in the first request."""
-        messages = [{"role": m["role"], "content": m["content"]} for m in opening]
+        messages = [dict(message) for message in given]
         if self.tools and not self.native:
             first = next((m for m in messages if m["role"] == "user"), messages[-1])
             first["content"] = f"{tool_calls.fenced_manual(self.tools)}\n\n{first['content']}"
         return list(messages)
+
+    def _shown_reply(self, message: Message) -> Message:
+        content, calls = self._with_calls(message["content"], calls_of(message))
+        shown: dict[str, Any] = {"role": "assistant", "content": content}
+        if reasoning := message.get("reasoning_content"):
+            shown["reasoning_content"] = reasoning
+        return shown | {"tool_calls": calls} if calls else shown
+
+    def _shown_observation(self, messages: Sequence[Message], names: Mapping[str, str]) -> list[Message]:
+        if self.native or all(message["role"] != "tool" for message in messages):
+            return [
+                {**m, "name": names.get(m["tool_call_id"], "unknown")} if m["role"] == "tool" else m
+                for m in messages
+            ]
+        return [_as_one_request(messages)]
+
+    def _with_calls(self, content: str, calls: Sequence[Call]) -> tuple[str, list[dict]]:
+        """A reply's text and calls for the template. One that knows no calls gets them in the text."""
+        if calls and not self.native:
+            blocks = [tool_calls.write_fenced(self.tools, call) for call in calls]
+            # Only the first code block is run, so prose that has one of its own goes after the call.
+            parts = [*blocks, content] if re.search("(?m)^```", content) else [content, *blocks]
+            return "\n".join(filter(None, parts)), []
+        return content, list(map(as_message_call, calls))
+
+    def closing(self, last: int) -> list[int]:
+        """The ids that must follow a reply's last token. There are some only if the reply was cut."""
+        return [] if last in self.tokenizer.stop_ids else self.tokenizer.end_of_turn
 
     def after_reply(
         self, calls: Sequence[Call], messages: Sequence[Message], summary_next: bool
@@ -65,8 +110,7 @@ class Renderer:
         if all(message["role"] != "tool" for message in messages):
             return self.tokenizer.after_reply([], messages, self._schemas, thought)
         if not self.native:
-            text = "\n\n".join(message["content"] for message in messages)
-            return self.tokenizer.after_reply([], [user(text)], None, thought)
+            return self.tokenizer.after_reply([], [_as_one_request(messages)], None, thought)
         # Where a reply holds its calls only as text, its results still need one each.
         calls = calls or [Call("unknown", {}, m["tool_call_id"]) for m in messages if m["role"] == "tool"]
         made = [Call(c.name if c.name in (self.tools or [c.name]) else "unknown", {}, c.id) for c in calls]
@@ -108,7 +152,7 @@ class Renderer:
         else:
             calls = []
         if self.thinks and thought.endswith("</think>"):
-            return assistant(text.lstrip("\n"), calls, _inside(thought))
+            return assistant(text.lstrip("\n"), calls, inside_thought(thought))
         return assistant(thought + text, calls)
 
     def thought_of(self, message: Message) -> tuple[str, str]:
@@ -119,20 +163,14 @@ class Renderer:
         knows_thoughts = self.thinks or self._closes_thought  # to other templates, a thought is just text
         if reasoning or prefix or not knows_thoughts or not thought.endswith("</think>"):
             return reasoning, content
-        return _inside(thought), rest.lstrip("\n")
+        return inside_thought(thought), rest.lstrip("\n")
 
     def to_ids(self, message: Message) -> list[int]:
         """The ids that the model would sample to give this reply and end its turn."""
         if "compaction" in message:  # a summary
             return self.tokenizer.reply(message["content"])
         reasoning, content = self.thought_of(message)
-        calls = calls_of(message)
-        if calls and not self.native:
-            blocks = [tool_calls.write_fenced(self.tools, call) for call in calls]
-            # Only the first code block is run, so prose that has one of its own goes after the call.
-            parts = [*blocks, content] if re.search("(?m)^```", content) else [content, *blocks]
-            content, calls = "\n".join(filter(None, parts)), []
-        written = list(map(as_message_call, calls))
+        content, written = self._with_calls(content, calls_of(message))
         return self.tokenizer.reply(
             content, written, self._schemas, reasoning if self.thinks else None, self._thought
         )
@@ -159,5 +197,11 @@ def renderer_for(
     return kind(tokenizer, tools, thinking)
 
 
-def _inside(thought: str) -> str:
+def _as_one_request(messages: Sequence[Message]) -> Message:
+    """Tools' results, for a template that knows none."""
+    return user("\n\n".join(message["content"] for message in messages))
+
+
+def inside_thought(thought: str) -> str:
+    """A thought's text, without its tags."""
     return thought.strip().removeprefix("<think>").removesuffix("</think>").strip("\n")

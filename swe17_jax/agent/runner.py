@@ -90,6 +90,16 @@ class EnvironmentRunner:
             raise TimeoutError
         return outputs
 
+    async def in_sandbox(self, work: Callable[[Sandbox], T]) -> T:
+        """Opens the sandbox, and does some work in it. The caller keeps the time."""
+        return await asyncio.wrap_future(self._thread.run(lambda: work(self._workspace.sandbox())))
+
+    def note(self, calls: Sequence[Call]) -> None:
+        """Takes the calls that a harness is given to run, so that they are judged as our own agent's are."""
+        self._has_called |= bool(calls)
+        commands = (call.arguments.get("command") for call in calls)
+        self._workspace.commands += [command for command in commands if isinstance(command, str)]
+
     async def grade(self, verify: Grader, patience_s: float, messages: Sequence[Message]) -> Grade:
         """Verifies the changed files, then gives the environment `patience_s` to choose the reward."""
         try:

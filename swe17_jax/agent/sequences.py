@@ -28,7 +28,7 @@ def _with_kimi_id(call: Call, number: int) -> Call:
     return dataclasses.replace(call, id=f"functions.{call.name}:{number}")
 
 
-def _as_played(turn: _Turn, renderer: Renderer, calls_so_far: int) -> Iterator[_Turn]:
+def _turn_as_played(turn: _Turn, renderer: Renderer, calls_so_far: int) -> Iterator[_Turn]:
     """Rewrites a turn as this model would have played it, which may take several turns."""
     calls = calls_of(turn.reply)
     results = [message for message in turn.observation if message["role"] == "tool"]
@@ -61,12 +61,24 @@ def _split(messages: Sequence[Message], renderer: Renderer) -> tuple[list[Messag
     )
     opening = list(messages[: starts[0]])
     require(all(m["role"] != "tool" for m in opening), "a tool's result comes before any call")
+    return opening, _turns(messages, starts, renderer)
+
+
+def _turns(messages: Sequence[Message], starts: Sequence[int], renderer: Renderer) -> list[_Turn]:
     turns: list[_Turn] = []
     calls = 0
     for start, end in itertools.pairwise([*starts, len(messages)]):
-        turns += _as_played(_Turn(messages[start], list(messages[start + 1 : end])), renderer, calls)
+        turns += _turn_as_played(_Turn(messages[start], list(messages[start + 1 : end])), renderer, calls)
         calls += len(messages[start].get("tool_calls", ()))
-    return opening, turns
+    return turns
+
+
+def as_played(messages: Sequence[Message], renderer: Renderer) -> list[Message]:
+    """Another program's messages, with their calls and results as this model would have them."""
+    starts = [i for i, message in enumerate(messages) if message["role"] == "assistant"]
+    opening = messages[: starts[0]] if starts else messages
+    turns = _turns(messages, starts, renderer)
+    return [*opening, *(message for turn in turns for message in (turn.reply, *turn.observation))]
 
 
 @dataclasses.dataclass

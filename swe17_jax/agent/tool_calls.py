@@ -20,7 +20,8 @@ from swe17_jax.tokenizer.templates import ChatTemplate
 Parser = Callable[[str], list[Call]]
 
 _AS_JSON = "--json"  # on a code block's first line: the body is all the arguments
-_CALL_STARTS = re.compile(r"<tool_call>|<function=|<\|tool_calls?_(section_)?begin\|>")
+CALL_MARKS = ("<tool_call>", "<function=", "<|tool_calls_section_begin|>", "<|tool_call_begin|>")
+_CALL_STARTS = re.compile("|".join(map(re.escape, CALL_MARKS)))
 _CALL_ENDS = re.compile(r"</tool_call>|</function>|<\|tool_calls?_(section_)?end\|>")
 _TEXT_BETWEEN = re.compile(r"</parameter>\s*+(?!<parameter=|\Z)")
 KIMI_ID = re.compile(r"(?:functions\.)?([\w.-]+):\d+")

@@ -16,6 +16,7 @@ from swe17_jax.errors import InputError, require
 Schema = Mapping[str, Any]  # of a tool, as chat templates take it
 
 _JSON_TYPES = {str: "string", int: "integer", float: "number", bool: "boolean"}
+_PYTHON_WORDS = {"None": None, "True": True, "False": False}  # as some templates write them
 
 
 class ToolError(InputError):
@@ -42,6 +43,24 @@ class Signature:
         self.description = function.get("description") or ""
         self.parameters: Mapping[str, Any] = parameters.get("properties") or {}
         self.required: list[str] = list(parameters.get("required") or ())
+
+    def typed(self, arguments: Mapping[str, Any]) -> dict[str, Any]:
+        """Some formats have nothing but text. An argument of another type is then read as JSON."""
+        return {name: self._from_text(name, value) for name, value in arguments.items()}
+
+    def _from_text(self, name: str, value: Any) -> Any:
+        if isinstance(value, str) and not _may_be_text(self.parameters.get(name)):
+            with contextlib.suppress(msgspec.DecodeError, RecursionError):
+                return _PYTHON_WORDS[value] if value in _PYTHON_WORDS else msgspec.json.decode(value)
+        return value
+
+
+def _may_be_text(schema: Any) -> bool:
+    if not isinstance(schema, Mapping):
+        return True
+    if isinstance(choices := schema.get("anyOf") or schema.get("oneOf"), list):
+        return any(map(_may_be_text, choices))
+    return "string" in str(schema.get("type", "string"))  # a name, or a list of them
 
 
 def make_schema(name: str, description: str, properties: Mapping[str, Any], required: list[str]) -> Schema:
@@ -95,19 +114,12 @@ class Tool(Signature):
         if missing := [name for name in self.required if name not in arguments]:
             raise refuse(f"missing required field `{missing[0]}`")
         checked = {}
-        for name, value in arguments.items():
+        for name, value in self.typed(arguments).items():
             try:
-                checked[name] = msgspec.convert(self._from_text(name, value), self._types[name], strict=False)
+                checked[name] = msgspec.convert(value, self._types[name], strict=False)
             except msgspec.ValidationError as error:
                 raise refuse(f"`{name}`: {error}") from None
         return checked
-
-    def _from_text(self, name: str, value: Any) -> Any:
-        """Some formats have nothing but text. A list is then written as JSON."""
-        if isinstance(value, str) and self.parameters[name]["type"] != "string":
-            with contextlib.suppress(msgspec.DecodeError, RecursionError):
-                return None if value == "None" else msgspec.json.decode(value)
-        return value
 
 
 def tools_of(environment: Any) -> dict[str, Tool]:

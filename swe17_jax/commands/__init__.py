@@ -23,6 +23,7 @@ COMMANDS = {
     "eval": "Measure pass@k, with a confidence interval.",
     "tasks": "Build a task set: import, synth, check, harden, calibrate, demonstrate and grade.",
     "export": "Write a run's weights as a Hugging Face folder.",
+    "serve": "Serve a model, or a run as it trains, over OpenAI's and Anthropic's APIs.",
     "status": "Say where a run stands.",
     "report": "Write an HTML report of one run or several, or print a run's metrics.",
     "episodes": "Print a step's episodes: turns, summaries, rewards, costs and weight versions.",

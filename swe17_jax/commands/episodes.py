@@ -47,7 +47,10 @@ def read_episodes(config: EpisodesConfig) -> Iterator[str]:
     for title, task_id, episode in itertools.islice(found, None if config.list else config.count or None):
         shown = True
         if config.json:
-            require(episode.messages, f"step {step} was stored as tokens alone; read it without --json")
+            require(
+                episode.messages or not episode.segments,
+                f"step {step} was stored as tokens alone; read it without --json",
+            )
             yield json.dumps(as_row(task_id, episode, record.config.get("agent.thinking", False)))
         else:
             yield from [title] if config.list else [title, *transcript(episode, tokenizer), ""]

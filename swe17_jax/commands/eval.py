@@ -65,8 +65,8 @@ def evaluate_model(config: EvalConfig) -> dict[str, Any]:
 
 def _submit_solutions(config: EvalConfig) -> dict[str, Any]:
     require(
-        not (config.model or config.episodes),
-        "--oracle plays no episodes, so it takes no --model or --episodes",
+        not (config.model or config.harness or config.episodes),
+        "--oracle plays no episodes, so it takes no --model, --harness or --episodes",
     )
     if config.tasks:
         tasks = load_tasks(config.tasks)

@@ -9,11 +9,11 @@ import numpy as np
 from flax.traverse_util import flatten_dict
 
 from swe17_jax.agent.chat import Chat
-from swe17_jax.agent.config import AgentConfig
+from swe17_jax.agent.config import HARNESS_TURNS, AgentConfig
 from swe17_jax.agent.limits import fit
 from swe17_jax.agent.source_digest import source_digest
 from swe17_jax.agent.trajectories import as_row
-from swe17_jax.config import PLUGIN_HELP, PRESET_HELP, PRETRAINED_PRESETS
+from swe17_jax.config import HARNESS_HELP, PLUGIN_HELP, PRESET_HELP, PRETRAINED_PRESETS
 from swe17_jax.curation.journal import Journal
 from swe17_jax.distributed.config import DeviceConfig
 from swe17_jax.engine.config import EngineConfig
@@ -55,6 +55,7 @@ class PlayConfig:
     samples: int = option(4, "Episodes of each task.")
     seed: int = option(0, "Seeds the sampling.")
     plugin: str = option("", PLUGIN_HELP)
+    harness: str = option("", HARNESS_HELP)
     sampling: SamplingConfig = section(SamplingConfig)
     agent: AgentConfig = section(AgentConfig)
     engine: EngineConfig = section(EngineConfig)
@@ -81,7 +82,9 @@ def with_run_defaults(config: T, given: dict[str, Any], *, its_samples: bool = F
     require("preset" not in given, "--preset goes with --model; a run has its own settings")
     run = stored_config(read_run(open_store(given["run_dir"])), given["run_dir"])
     own = {"samples": run.rollout.eval_samples} if its_samples else {}
-    return override(config, own | {"seed": run.seed, "sampling": run.sampling, "agent": run.agent})
+    if given.get("harness") and run.agent.max_turns == 1:  # a limit that was meant for the one-turn agent
+        own["agent.max_turns"] = HARNESS_TURNS
+    return override(config, {"seed": run.seed, "sampling": run.sampling, "agent": run.agent} | own)
 
 
 def play_tasks(config: PlayConfig, with_patches: bool = False, with_episodes: bool = False) -> Played:
@@ -98,20 +101,30 @@ def play_tasks(config: PlayConfig, with_patches: bool = False, with_episodes: bo
         store = open_store(config.run_dir)
         run = read_stored(store, config.run_dir)
         files, tasks = run.files, tasks or run.eval_tasks
-        flags = override(run.config, {"plugin": config.plugin, "agent": config.agent})
+        flags = override(
+            run.config, {"plugin": config.plugin, "harness": config.harness, "agent": config.agent}
+        )
         kind = dataclasses.replace(run, config=flags).chat(PRESETS[flags.preset]).environment
     else:
         files, kind = hub.read_files(config.model), environment_for(config.plugin, config.agent)
         tasks = tasks or PRESETS[config.preset].held_out_tasks(config.sandbox)
     model, chat = hub.config_of(files), Chat.of(Tokenizer(files), kind, config.agent)
-    if config.run_dir and tasks == run.eval_tasks and config.agent == run.config.agent and not config.plugin:
+    is_own = config.run_dir and tasks == run.eval_tasks and config.agent == run.config.agent
+    if is_own and not (config.plugin or config.harness):
         limits = run.limits  # which were fitted to its training tasks too
     else:
-        limits = fit(config.agent, chat, tasks, model.max_positions)
+        limits = fit(config.agent, chat, tasks, model.max_positions, config.harness)
     slots = min(config.engine.slots, len(tasks) * config.samples)
     engine_config = dataclasses.replace(config.engine, slots=slots)
     engine, agent = make_player(
-        files, chat, limits, config.sampling, engine_config, config.sandbox, config.devices
+        files,
+        chat,
+        limits,
+        config.sampling,
+        engine_config,
+        config.sandbox,
+        config.devices,
+        harness=config.harness,
     )
 
     # Servers have their own weights. Ours are only for comparing with those.
@@ -132,6 +145,7 @@ def play_tasks(config: PlayConfig, with_patches: bool = False, with_episodes: bo
         config.samples,
         config.seed,
         config.plugin,
+        config.harness,
         source_digest(kind),
         config.sampling,
         config.sandbox,

@@ -6,7 +6,7 @@ import threading
 import time
 
 from swe17_jax.commands.flags import parse
-from swe17_jax.config import PLUGIN_HELP
+from swe17_jax.config import HARNESS_HELP, PLUGIN_HELP
 from swe17_jax.distributed.config import DeviceConfig, WorldConfig
 from swe17_jax.distributed.operations import follow
 from swe17_jax.distributed.processes import joined
@@ -39,6 +39,7 @@ class HostConfig:
     cache_dir: str = option("", "A folder that nearby hosts share, so that one of them downloads each delta.")
     cache_gb: float = option(50.0, "The cache's oldest entries are deleted beyond this size.")
     plugin: str = option("", PLUGIN_HELP)
+    harness: str = option("", HARNESS_HELP)
     poll_s: float = option(0.0, "Seconds between looks at the store. 0: 0.03 for a folder, 1 for a bucket.")
     engine: EngineConfig = section(EngineConfig)
     sandbox: SandboxConfig = section(SandboxConfig)
@@ -75,6 +76,7 @@ def rollout(config: HostConfig) -> None:
         "sandbox": config.sandbox,
         "devices": config.devices,
         "plugin": config.plugin,
+        "harness": config.harness,
     }
     run = dataclasses.replace(run, config=override(run.config, own | {"sync.poll_s": config.poll_s}))
     host = make_host(store, run, PRESETS[run.config.preset], _open_cache(config))

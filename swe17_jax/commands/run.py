@@ -20,7 +20,7 @@ def defaults(given: dict[str, Any]) -> RunConfig:
         record = documents.read(open_store(given["run_dir"]), layout.RUN, RunRecord)
         if record:
             return stored_config(record, given["run_dir"])
-    return preset(given.get("preset", "default"))
+    return preset(given.get("preset", "default"), harness=given.get("harness", ""))
 
 
 def print_evaluations(rows: list[Row]) -> None:

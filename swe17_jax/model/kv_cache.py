@@ -56,7 +56,7 @@ class Cache:
         if config.latent:
             heads, sizes = 1, (config.latent.rope_size, config.latent.rank)
         group, parts = config.heads // heads, ways(mesh, "heads")
-        split: tuple[tuple[str, ...] | None, ...] = (None, None)
+        split: tuple[Any, Any] = (None, None)
         if heads % parts == 0:
             heads, split = heads // parts, (RULES["heads"], None)
         elif group % parts == 0:  # each device holds every key-value head

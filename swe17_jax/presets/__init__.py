@@ -3,6 +3,7 @@
 import os
 from typing import Any, TypeVar
 
+from swe17_jax.agent.config import HARNESS_TURNS
 from swe17_jax.config import RunConfig
 from swe17_jax.errors import require
 from swe17_jax.options import flatten, override
@@ -18,13 +19,20 @@ def configure(name: str, settings: dict[str, Any]) -> RunConfig:
     require(name in PRESETS, f"unknown preset {name!r}; there are: {', '.join(PRESETS)}")
     settings = {key: os.fspath(v) if isinstance(v, os.PathLike) else v for key, v in settings.items()}
     defaults = {"preset": name, "run_dir": f"runs/{name}", **PRESETS[name].settings}
+    defaults = _for_harness(settings) | defaults
     return override(RunConfig(), defaults | settings)
 
 
 def with_preset(config: T, given: dict[str, Any]) -> T:
     """Gives another command's config the agent and engine settings of the --preset among the flags given."""
+    config = override(config, _for_harness(given))
     if given.get("preset") not in PRESETS:
         return config
     settings, own = PRESETS[given["preset"]].settings, flatten(config)
     shared = [name for name in settings if name.startswith(("agent.", "engine.")) and name in own]
     return override(config, {name: settings[name] for name in shared})
+
+
+def _for_harness(given: dict[str, Any]) -> dict[str, Any]:
+    """The usual limit of one turn is for the one-turn agent, and would cut a harness short."""
+    return {"agent.max_turns": HARNESS_TURNS} if given.get("harness") else {}

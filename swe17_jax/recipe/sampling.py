@@ -56,14 +56,16 @@ def _top(x_V: jax.Array, count: int) -> tuple[jax.Array, jax.Array]:
     return top_K, jnp.take_along_axis(best_K, at_K // _BLOCK, -1) * _BLOCK + at_K % _BLOCK
 
 
-def _nucleus(logits_V: jax.Array, top_p: float, max_kept: int) -> tuple[jax.Array, jax.Array, jax.Array]:
+def _nucleus(
+    logits_V: jax.Array, top_p: float | jax.Array, max_kept: int
+) -> tuple[jax.Array, jax.Array, jax.Array]:
     """The kept ids and their logits, padded with -1 and -inf, and whether the cap bound."""
     # top_k breaks ties towards the lower id, but ranks 0.0 above -0.0.
     top_K, ids_K = _top(jnp.where(logits_V == 0, 0.0, logits_V), min(max_kept, logits_V.shape[-1]))
     # Not top_K[..., :1]: XLA would merge that slice into top_k, and then sort all of its input.
     peak = logits_V.max(-1, keepdims=True)
     mass_K = jnp.cumsum(jnp.exp(top_K - peak), -1) / jnp.exp(logits_V - peak).sum(-1, keepdims=True)
-    short_K = mass_K < (top_p * (1 - _SLACK) if top_p < 1 else jnp.inf)
+    short_K = mass_K < jnp.where(top_p < 1, top_p * (1 - _SLACK), jnp.inf)
     keep_K = jnp.concatenate([jnp.ones_like(short_K[..., :1]), short_K[..., :-1]], -1) & (top_K != -jnp.inf)
     capped = short_K[..., -1] & keep_K[..., -1] & (max_kept < logits_V.shape[-1])
     return jnp.where(keep_K, ids_K, -1), jnp.where(keep_K, top_K, -jnp.inf), capped
@@ -103,3 +105,20 @@ def draw(key: jax.Array, logits_V: jax.Array, config: SamplingConfig) -> Draw:
     kept_K, logits_K, capped = _nucleus(logits_V, config.top_p, config.max_kept)
     choice = jax.random.categorical(key, logits_K)
     return Draw(kept_K[choice], jax.nn.log_softmax(logits_K)[choice], entropy(logits_V), capped, kept_K)
+
+
+def draw_each(
+    keys_D: jax.Array, logits_DV: jax.Array, temperature_D: jax.Array, top_p_D: jax.Array, max_kept: int
+) -> Draw:
+    """The token that `draw` gives for each row, under that row's own settings. Nothing else is recorded."""
+    logits_DV = logits_DV / temperature_D[:, None]
+    kept_DK, logits_DK, _ = _nucleus(logits_DV, top_p_D[:, None], max_kept)
+    choice_D = jax.vmap(jax.random.categorical)(keys_D, logits_DK)
+    kept_D = jnp.take_along_axis(kept_DK, choice_D[:, None], -1)[:, 0]
+
+    def with_whole_vocabulary() -> jax.Array:
+        return jnp.where(top_p_D == 1, jax.vmap(jax.random.categorical)(keys_D, logits_DV), kept_D)
+
+    # That takes a random number for every logit, so it is skipped unless some row needs it.
+    token_D = jax.lax.cond((top_p_D == 1).any(), with_whole_vocabulary, lambda: kept_D)
+    return Draw(token_D, jnp.zeros_like(top_p_D), entropy(logits_DV), top_p_D < 0, kept_DK[:, :0])

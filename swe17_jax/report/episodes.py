@@ -28,10 +28,13 @@ def headline(episode: Episode, reward: float | None = None) -> str:
     """One line that sums an episode up. `reward` is what it was trained with, if it was."""
     score = "left out" if episode.score is None else f"score {episode.score:g}"
     penalty = f", {reward:g} after the length penalty" if reward not in (None, episode.score) else ""
+    if not episode.segments:
+        return plain(f"{score} ({episode.reason}); no tokens")
     versions = np.concatenate([segment.samples.versions for segment in episode.segments])
+    breaks = f"{episode.rewrites} rewrites" if episode.rewrites else f"{episode.compactions} compactions"
     return plain(
         f"{score} ({episode.reason}){penalty}; stop: {episode.stop}; {episode.turns} turns, "
-        f"{episode.length} tokens, {episode.tool_s:.2f} s in tools, {len(episode.segments) - 1} compactions; "
+        f"{episode.length} tokens, {episode.tool_s:.2f} s in tools, {breaks}; "
         f"{_versions(versions)}"
     )
 

@@ -77,7 +77,7 @@ def read_metrics(store: Store) -> list[Row]:
 def describe_evaluation(row: Row) -> str:
     """A sentence that gives a row's held-out pass@1, and its gain since step 0."""
     if "eval/pass@1" not in row:
-        return f"Step {row['step']}: the sandbox broke in every held-out episode"
+        return f"Step {row['step']}: every held-out episode ended in an error"
     text = f"Step {row['step']}: held-out pass@1 {row['eval/pass@1']:.1%}"
     if "eval/gain" in row:
         gain, low, high = (100 * row[f"eval/gain{end}"] for end in ("", "/low", "/high"))

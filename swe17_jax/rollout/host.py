@@ -18,7 +18,6 @@ from swe17_jax.protocols import Engine, Store
 from swe17_jax.records import Group, Task
 from swe17_jax.rollout.claims import Claims
 from swe17_jax.rollout.draws import Draws
-from swe17_jax.rollout.follower import Follower
 from swe17_jax.rollout.listener import Listener
 from swe17_jax.rollout.play import FREELY, derive_seed, evaluate, groups_in_flight, play_groups
 from swe17_jax.rollout.soundness import Soundness
@@ -29,6 +28,7 @@ from swe17_jax.store.heartbeat import FINISHED, STOPPED, HostStatus, TrainerStat
 from swe17_jax.store.pins import unpin
 from swe17_jax.store.versions import Manifest
 from swe17_jax.sync.cache import Cache
+from swe17_jax.sync.follower import Follower
 
 _RATE_WINDOW_S = 60
 
@@ -219,7 +219,9 @@ class Host:
         self._played.append((time.monotonic(), sum(episode.length for episode in group.episodes)))
         while self._played[0][0] < time.monotonic() - _RATE_WINDOW_S:
             self._played.popleft()
-        key = layout.group(int(group.versions.max()), self._author, number)
+        assert self._follower.held
+        version = int(group.versions.max()) if len(group.versions) else self._follower.held.version
+        key = layout.group(version, self._author, number)
         group = dataclasses.replace(group, pause_s=self._follower.pause_s, run=self._listener.run.id)
         data = encode_group(group)
         await asyncio.wrap_future(self._uploads.submit(self._store.create, key, data))

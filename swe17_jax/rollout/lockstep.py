@@ -30,7 +30,10 @@ class _Waves:
     async def generate(self, number: int, request: Request) -> Samples:
         self._waiting[number] = request, asyncio.get_running_loop().create_future()
         self._changed.set()
-        return await self._waiting[number][1]
+        try:
+            return await self._waiting[number][1]
+        finally:
+            self._waiting.pop(number, None)  # it is still there if a harness has given up on it
 
     def leave(self) -> None:
         self._playing -= 1
@@ -44,8 +47,11 @@ class _Waves:
                 continue
             wave = [self._waiting.pop(number) for number in sorted(self._waiting)]
             answers = await asyncio.gather(*(self._sampler.generate(request) for request, _ in wave))
-            for (_, result), samples in zip(wave, answers, strict=True):
-                result.set_result(samples)
+            for (request, result), samples in zip(wave, answers, strict=True):
+                if result.cancelled():
+                    self._sampler.release(request.context)
+                else:
+                    result.set_result(samples)
 
 
 @dataclasses.dataclass(frozen=True)
@@ -53,9 +59,11 @@ class _Seat:
     waves: _Waves
     sampler: Sampler
     number: int
+    turn: asyncio.Lock = dataclasses.field(default_factory=asyncio.Lock)  # for a harness's parallel requests
 
     async def generate(self, request: Request) -> Samples:
-        return await self.waves.generate(self.number, request)
+        async with self.turn:
+            return await self.waves.generate(self.number, request)
 
     def release(self, context: Hashable) -> None:
         self.sampler.release(context)

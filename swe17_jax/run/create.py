@@ -18,7 +18,7 @@ from swe17_jax.progress import say
 from swe17_jax.protocols import Store
 from swe17_jax.records import Task
 from swe17_jax.run.devices import mesh_for
-from swe17_jax.run.fingerprints import of_objective, of_plugin, of_task_file
+from swe17_jax.run.fingerprints import of_harness, of_objective, of_plugin, of_task_file
 from swe17_jax.run.load import FILE_BYTES, StoredRun, read_stored, shared_settings
 from swe17_jax.run.plugin import load_objective
 from swe17_jax.run.preset_type import Preset
@@ -62,6 +62,8 @@ def _initial_params(config: RunConfig, preset: Preset, files: dict[str, bytes], 
     if config.model:
         return hub.fetch_params(config.model, hub.config_of(files))
     assert preset.model
+    if config.harness and preset.model.warm_start_for_harness:
+        return preset.model.warm_start_for_harness(files, config.seed, config.devices)
     return preset.model.warm_start(files, config.seed, config.devices)
 
 
@@ -76,7 +78,7 @@ def _create(store: Store, config: RunConfig, preset: Preset) -> Params:
     mesh_for(model, config.devices)
     check_clippable(model, config.optimizer.qk_clip)
     chat = Chat.of(Tokenizer(files), kind, config.agent)
-    limits = fit(config.agent, chat, tasks + eval_tasks, model.max_positions)
+    limits = fit(config.agent, chat, tasks + eval_tasks, model.max_positions, config.harness)
     if config.tasks:
         require_solvable(tasks, config.sandbox)
     if config.tasks or config.eval_tasks:
@@ -95,6 +97,7 @@ def _create(store: Store, config: RunConfig, preset: Preset) -> Params:
     fingerprints = {key: documents.content_hash(data) for key, data in objects.items()}
     fingerprints |= of_task_file("tasks", config.tasks) | of_task_file("eval_tasks", config.eval_tasks)
     fingerprints |= of_plugin(config.plugin) | of_objective(config.objective, objective)
+    fingerprints |= of_harness(config.harness)
     record = RunRecord(
         shared_settings(config), fingerprints, limits.context, limits.max_tokens, uuid.uuid4().hex
     )

@@ -24,13 +24,21 @@ _TEMPORARIES_SHARE = 1 / 10
 
 
 def lay_out_engine(
-    config: EngineConfig, model: ModelConfig, length: int, dtype: DTypeLike, given: DeviceConfig
+    config: EngineConfig,
+    model: ModelConfig,
+    length: int,
+    dtype: DTypeLike,
+    given: DeviceConfig,
+    cpu_memory: int = 0,
 ) -> tuple[EngineConfig, Mesh]:
-    """Returns the settings and the mesh for an engine on all of this role's devices."""
+    """Returns the settings and the mesh for an engine on all of this role's devices.
+
+    On a CPU, the default cache is made smaller only if `cpu_memory` says what the engine may take.
+    """
     devices = jax.devices()
     memory = memory_of(devices)
     mesh = choose_engine_mesh(model, given, len(devices), memory, dtype)
-    fitted = fit_cache(config, model, length, dtype, mesh, devices[0].platform, memory)
+    fitted = fit_cache(config, model, length, dtype, mesh, devices[0].platform, memory or cpu_memory)
     return fitted, on_devices(mesh, devices)
 
 

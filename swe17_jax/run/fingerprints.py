@@ -33,6 +33,11 @@ def of_plugin(plugin: str) -> dict[str, str]:
     return {"plugin": class_name(plugin), "plugin_source": plugin_digest(plugin)}
 
 
+def of_harness(command: str) -> dict[str, str]:
+    """A hash of a harness's command, which could hold a secret, and which no bucket may choose."""
+    return {"harness": documents.content_hash(command.encode(errors="replace"))} if command else {}
+
+
 def of_objective(name: str, objective: Objective) -> dict[str, str]:
     """An objective's class name, and its results on a fixed test input."""
     if not name:
@@ -60,4 +65,14 @@ def check_plugin(fingerprints: dict[str, str], config: RunConfig) -> None:
             plugin_digest(config.plugin) == fingerprints["plugin_source"],
             f"the code of --plugin={config.plugin} is not what the run in {config.run_dir} has used so far. "
             "Put it back or choose another --run_dir. If you mean it, give the trainer --plugin_changed",
+        )
+
+
+def check_harness(fingerprints: dict[str, str], config: RunConfig) -> None:
+    """Refuses a command that is not the run's, since that would mix two agents in one run."""
+    if config.harness and "harness" in fingerprints:
+        require(
+            of_harness(config.harness)["harness"] == fingerprints["harness"],
+            f"--harness is not the command that the run in {config.run_dir} has used so far. "
+            "Give that one or choose another --run_dir. If you mean it, give the trainer --plugin_changed",
         )

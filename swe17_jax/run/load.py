@@ -40,6 +40,10 @@ class StoredRun:
             plugin in ("", class_name(self.config.plugin)),
             f"the run in {self.config.run_dir} is played with a plug-in; give --plugin=FILE.py:{plugin}",
         )
+        require(
+            self.config.harness or "harness" not in self.fingerprints,
+            f"the run in {self.config.run_dir} is played by a harness; give --harness=COMMAND",
+        )
         return Chat.of(Tokenizer(self.files), preset.environment(self.config), self.config.agent)
 
 

@@ -19,6 +19,7 @@ class SmallModel:
 
     files: Callable[[], dict[str, bytes]]  # its config and tokenizer
     warm_start: Callable[[dict[str, bytes], int, DeviceConfig], Params]  # from those files and a seed
+    warm_start_for_harness: Callable[[dict[str, bytes], int, DeviceConfig], Params] | None = None
 
 
 @dataclasses.dataclass(frozen=True)

@@ -10,7 +10,14 @@ from swe17_jax.options import Scope, settings
 from swe17_jax.progress import say
 from swe17_jax.protocols import Store
 from swe17_jax.run.devices import mesh_for
-from swe17_jax.run.fingerprints import check_objective, check_plugin, of_plugin, of_task_file
+from swe17_jax.run.fingerprints import (
+    check_harness,
+    check_objective,
+    check_plugin,
+    of_harness,
+    of_plugin,
+    of_task_file,
+)
 from swe17_jax.run.load import read_stored, shared_settings, stored_config
 from swe17_jax.store import documents, layout
 from swe17_jax.store.ledger import count_steps
@@ -43,7 +50,9 @@ def resume(store: Store, record: RunRecord, config: RunConfig) -> None:
     require(
         config.steps >= taken, f"--steps is {config.steps}, but the run in {config.run_dir} has taken {taken}"
     )
-    updated = dataclasses.replace(record, config=new, fingerprints=_with_plugin(record.fingerprints, config))
+    has_results = bool(taken or store.get(layout.evaluation(0)))
+    fingerprints = _with_harness(_with_plugin(record.fingerprints, config), config, has_results)
+    updated = dataclasses.replace(record, config=new, fingerprints=fingerprints)
     repair_newest(store)
     if updated != record:
         store.put(layout.RUN, documents.encode(updated))
@@ -62,3 +71,11 @@ def _with_plugin(fingerprints: dict[str, str], config: RunConfig) -> dict[str, s
     if known | new != known:
         say("The plug-in has changed: rewards and evaluations from here on may not compare with earlier ones")
     return fingerprints | new
+
+
+def _with_harness(fingerprints: dict[str, str], config: RunConfig, has_results: bool) -> dict[str, str]:
+    """As with a plug-in, but a command that never worked may be mended unasked."""
+    if config.plugin_changed or ("harness" in fingerprints and not has_results):
+        return fingerprints | of_harness(config.harness)
+    check_harness({"harness": ""} | fingerprints, config)
+    return fingerprints

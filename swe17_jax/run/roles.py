@@ -35,7 +35,7 @@ from swe17_jax.rollout.host import Host
 from swe17_jax.rollout.lockstep import LockstepHost
 from swe17_jax.run.devices import mesh_for
 from swe17_jax.run.engine_layout import lay_out_engine
-from swe17_jax.run.fingerprints import check_objective, check_plugin
+from swe17_jax.run.fingerprints import check_harness, check_objective, check_plugin
 from swe17_jax.run.footprint import Workload
 from swe17_jax.run.load import StoredRun, shared_settings
 from swe17_jax.run.plugin import load_objective
@@ -161,6 +161,7 @@ def make_player(
     sandbox: SandboxConfig,
     devices: DeviceConfig,
     store: Store | None = None,
+    harness: str = "",
 ) -> tuple[Engine, Agent]:
     """An engine, and an agent that samples from it. vLLM servers follow a run only if `store` is given."""
     model, dtype = config_of(files), compute_dtype(devices.dtype)
@@ -171,7 +172,8 @@ def make_player(
     else:
         engine_config, mesh = lay_out_engine(engine_config, model, limits.context, dtype, devices)
         engine = JaxEngine(engine_config, model, sampling, limits.context, dtype, mesh)
-    return engine, Agent(limits, chat, engine, functools.partial(open_sandbox, sandbox), Grader(sandbox))
+    opener = functools.partial(open_sandbox, sandbox, for_harness=bool(harness))
+    return engine, Agent(limits, chat, engine, opener, Grader(sandbox), harness)
 
 
 def make_host(store: Store, run: StoredRun, preset: Preset, cache: Cache | None = None) -> Host:
@@ -179,10 +181,11 @@ def make_host(store: Store, run: StoredRun, preset: Preset, cache: Cache | None 
     config = _for_roles(run.config)
     chat = run.chat(preset)
     check_plugin(run.fingerprints, config)
-    if not chat.has_tools and chat.environment.tools != tuple(chat.tools):
+    check_harness(run.fingerprints, config)
+    if not (chat.has_tools or config.harness) and chat.environment.tools != tuple(chat.tools):
         say("Warning: with --agent.max_turns=1 the model is offered none of the plug-in's tools")
-    if config.plugin and chat.has_tools:  # the trainer may have measured the prompts without it
-        fit(run.limits, chat, run.tasks + run.eval_tasks, config_of(run.files).max_positions)
+    if config.harness or (config.plugin and chat.has_tools):  # the trainer may have checked without it
+        fit(run.limits, chat, run.tasks + run.eval_tasks, config_of(run.files).max_positions, config.harness)
     player = make_player(
         run.files,
         chat,
@@ -192,5 +195,6 @@ def make_host(store: Store, run: StoredRun, preset: Preset, cache: Cache | None 
         config.sandbox,
         config.devices,
         store,
+        config.harness,
     )
     return _mode(config).host(store, config, run.tasks, run.eval_tasks, *player, cache)

@@ -14,13 +14,15 @@ from swe17_jax.records import Task
 from swe17_jax.sandbox import container_engine
 from swe17_jax.sandbox.config import NETWORKS, SandboxConfig
 from swe17_jax.sandbox.container import ContainerSandbox
-from swe17_jax.sandbox.local import LocalSandbox
+from swe17_jax.sandbox.local import LocalSandbox, toolchains
 
 _NO_TASK = Task("", "", {}, {})
 _NAMED = 10  # tasks in a message
 
 
-def open_sandbox(config: SandboxConfig, task: Task | None = None, *, for_verifier: bool = False) -> Sandbox:
+def open_sandbox(
+    config: SandboxConfig, task: Task | None = None, *, for_verifier: bool = False, for_harness: bool = False
+) -> Sandbox:
     """Opens a fresh sandbox with the task's limits, without its files. The caller closes it."""
     task = task or _NO_TASK
     if _lacks_network(config, task):
@@ -43,9 +45,10 @@ def open_sandbox(config: SandboxConfig, task: Task | None = None, *, for_verifie
         from swe17_jax.sandbox.pods import Pod
 
         return ContainerSandbox(config, task, functools.partial(Pod, config, task.image))
-    return ContainerSandbox(
-        config, task, functools.partial(container_engine.EngineContainer, config, task.image)
-    )
+    # A task's image does not have the user's harness.
+    mounted = toolchains(config) if for_harness else ()
+    start = functools.partial(container_engine.EngineContainer, config, task.image, mounted)
+    return ContainerSandbox(config, task, start, mounted)
 
 
 def check_sandbox(config: SandboxConfig, tasks: Iterable[Task] = ()) -> None:

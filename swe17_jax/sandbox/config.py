@@ -10,6 +10,7 @@ KINDS = ("bubblewrap", "unisolated", "kubernetes")
 NETWORKS = ("off", "verifier", "all")  # each allows what the one before it does
 WORKSPACE = "/workspace"  # where commands see it, unless an image has its own
 MAX_COMMAND_BYTES = 100_000  # Linux takes no argument over 128 KiB
+MAX_TIMEOUT_S = 86400
 MAX_FILE_MB = 64
 MAX_FILES = 200_000
 MAX_PROCESSES = 2048  # and threads, of one command
@@ -59,7 +60,10 @@ class SandboxConfig:
         require(0.01 <= self.cpus <= 1024, f"sandbox.cpus is {self.cpus}, not from 0.01 to 1024")
         require(self.kind == "kubernetes" or not self.image, "sandbox.image needs --sandbox.kind=kubernetes")
         require(self.kind in KINDS, f"sandbox.kind is {self.kind!r}, not one of {KINDS}")
-        require(0 < self.timeout_s <= 86400, f"sandbox.timeout_s is {self.timeout_s}, not in (0, 86400]")
+        require(
+            0 < self.timeout_s <= MAX_TIMEOUT_S,
+            f"sandbox.timeout_s is {self.timeout_s}, not in (0, {MAX_TIMEOUT_S}]",
+        )
         require(self.memory_mb >= 64, f"sandbox.memory_mb is {self.memory_mb}; Python needs at least 64")
         require(self.disk_mb >= 1, f"sandbox.disk_mb is {self.disk_mb}, not at least 1")
         require(self.output_kb >= 1, f"sandbox.output_kb is {self.output_kb}, not at least 1")

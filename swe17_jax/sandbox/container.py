@@ -7,7 +7,7 @@ import shlex
 from collections.abc import Callable, Sequence
 
 from swe17_jax.errors import BrokenTask, InputError, SandboxError
-from swe17_jax.protocols import Outcome
+from swe17_jax.protocols import Link, Outcome
 from swe17_jax.records import Task
 from swe17_jax.sandbox import cores, process, shell
 from swe17_jax.sandbox.config import MAX_BUILD_MB, WORKSPACE, SandboxConfig
@@ -58,8 +58,16 @@ class ContainerSandbox(ContainerFiles):
 
     python = "python3"
 
-    def __init__(self, config: SandboxConfig, task: Task, start: Callable[[], shell.Container]) -> None:
+    def __init__(
+        self,
+        config: SandboxConfig,
+        task: Task,
+        start: Callable[[], shell.Container],
+        toolchains: Sequence[str] = (),
+    ) -> None:
+        """The programs of `toolchains`, which the container has mounted, are found after the image's own."""
         self._config, self._task = config, task
+        self._more_path = "".join(f":{folder}/bin" for folder in toolchains)
         self._workdir = _checked(task.workdir) if task.workdir else "."
         self._is_set_up = False
         self._container = start()
@@ -74,17 +82,17 @@ class ContainerSandbox(ContainerFiles):
             undo.pop_all()
         self._is_set_up = True
 
-    def run(self, argv: Sequence[str], *, stdin: str = "") -> Outcome:
+    def run(self, argv: Sequence[str], *, stdin: str = "", link: Link | None = None) -> Outcome:
         """Runs a command in the workspace, under the limits. What it leaves in the background goes on."""
         process.check_command(argv)
-        config = self._config
+        config, script = process.limits_for(self._config, link), self._script(argv)
+        if link:
+            script = f"{script} <{shell.LINKED}"
         is_local = config.kind != "kubernetes"
         with (
             cores.CORES.take(config.memory_mb) if is_local else contextlib.nullcontext(lambda: None) as asleep
         ):
-            reply = shell.run(
-                self._container, self._script(argv), stdin.encode(errors="replace"), config, asleep
-            )
+            reply = shell.run(self._container, script, stdin.encode(errors="replace"), config, asleep, link)
         return process.outcome_of(*reply)
 
     def settle(self) -> None:
@@ -114,7 +122,10 @@ class ContainerSandbox(ContainerFiles):
     def _script(self, argv: Sequence[str]) -> str:
         limits = f"ulimit -c 0 -f {MAX_BUILD_MB << 10} -d {self._config.memory_mb << 10}"
         offline = _OFFLINE if self._config.network != "all" else ""
-        return "\n".join([self._variables, offline, limits, self._enter(), f"exec -- {shlex.join(argv)}"])
+        path = f"PATH=$PATH{shlex.quote(self._more_path)}"
+        return "\n".join(
+            [self._variables, path, offline, limits, self._enter(), f"exec -- {shlex.join(argv)}"]
+        )
 
     def _chore(self, script: str, stdin: bytes = b"") -> bytes:
         config = dataclasses.replace(self._config, timeout_s=_CHORE_S, output_kb=_CHORE_KB)

@@ -9,6 +9,7 @@ import selectors
 import shutil
 import subprocess
 import threading
+from collections.abc import Sequence
 
 from swe17_jax.errors import SandboxError
 from swe17_jax.progress import say
@@ -48,7 +49,8 @@ _pulling: dict[str, threading.Lock] = collections.defaultdict(threading.Lock)  #
 class EngineContainer:
     """Implements `shell.Container`. The engine removes it when its input ends, as when this process dies."""
 
-    def __init__(self, config: SandboxConfig, image: str) -> None:
+    def __init__(self, config: SandboxConfig, image: str, read_only: Sequence[str] = ()) -> None:
+        """The folders `read_only` are mounted where this machine has them."""
         self._config, self._image = config, image
         self._engine, self._name = engine_with(config, image), f"swe17-{secrets.token_hex(8)}"
         self._networks: list[str] = []  # from which it is cut off until the verifier runs
@@ -59,6 +61,7 @@ class EngineContainer:
             [
                 *(self._engine, "run", f"--name={self._name}", *_OPTIONS),
                 *(f"--memory={memory}", f"--memory-swap={memory}"),
+                *(f"--volume={folder}:{folder}:ro" for folder in read_only),
                 f"--network={'none' if config.network == 'off' else 'bridge'}",
                 *(image, "-c", f"# {self._name}{SHELL}"),  # the first line lets the watch find the process
             ],

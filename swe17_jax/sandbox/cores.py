@@ -6,6 +6,7 @@ import time
 from collections.abc import Callable, Iterator
 
 from swe17_jax.parallel import usable_cores
+from swe17_jax.progress import say_once
 from swe17_jax.sandbox import procfs, stopwatch
 
 _RETRY_S = 0.1
@@ -28,7 +29,10 @@ class CoreQueue:
         def may_start() -> bool:
             if self._waiting[0] is not ticket or len(self._on_cores) >= usable_cores():
                 return False
-            return not self._running or procfs.available_mb() >= memory_mb
+            if self._running and procfs.available_mb() < memory_mb:
+                say_once("Commands are waiting for free memory; fewer --engine.slots would need less")
+                return False
+            return True
 
         def give_up_core() -> None:
             with self._changed:

@@ -13,7 +13,7 @@ from pathlib import Path
 import xxhash
 
 from swe17_jax.errors import InputError, SandboxError
-from swe17_jax.protocols import Outcome
+from swe17_jax.protocols import Link, Outcome
 from swe17_jax.records import Kind, Node, Submission
 from swe17_jax.sandbox import bubblewrap, folder, interpreter, process, procfs
 from swe17_jax.sandbox.config import WORKSPACE, SandboxConfig
@@ -30,7 +30,7 @@ class LocalSandbox:
         """`paths` are the task's files. A library that is among them is hidden: it holds the solution."""
         self._config = config
         self._isolated = config.kind == "bubblewrap"
-        self._toolchains = _toolchains(config)
+        self._toolchains = toolchains(config)
         offered = interpreter.libraries(config.packages and _existing(config.packages, "packages"))
         own = {f"pytest/{path.removeprefix('src/').removesuffix('/__init__.py')}" for path in paths}
         self._libraries = {name: path for name, path in offered.items() if name not in own}
@@ -51,12 +51,12 @@ class LocalSandbox:
         self.python = f"{self._tools}/python/bin/python"
         self._disk = Disk(self._root, config.disk_mb)
 
-    def run(self, argv: Sequence[str], *, stdin: str = "") -> Outcome:
+    def run(self, argv: Sequence[str], *, stdin: str = "", link: Link | None = None) -> Outcome:
         """Runs a command in the workspace, under the limits."""
         process.check_command(argv)
         try:
             os.chmod(self._workspace, 0o755)  # the last command may have locked us out
-            outcome = self._run(argv, stdin.encode(errors="replace"))
+            outcome = self._run(argv, stdin.encode(errors="replace"), link)
             free = shutil.disk_usage(self._root).free
         except OSError as error:
             raise SandboxError(f"cannot run a command in the sandbox: {error}") from error
@@ -119,9 +119,10 @@ class LocalSandbox:
             for name, path in self._libraries.items():
                 os.symlink(path, f"{self._root}/{name}")
 
-    def _run(self, argv: Sequence[str], stdin: bytes) -> Outcome:
+    def _run(self, argv: Sequence[str], stdin: bytes, link: Link | None) -> Outcome:
+        config = process.limits_for(self._config, link)
         # The shell stays as the parent: under bubblewrap it is process 1, which treats signals differently.
-        script = f'{process.limits(self._config)} && {process.START} && (exec "$@"); exit $?'
+        script = f'{process.limits(config)} && {process.START} && (exec "$@"); exit $?'
         argv = ["/bin/sh", "-c", script, "sh", *argv]
         if self._isolated:
             tools = {"python": f"{self._root}/python", **self._libraries}
@@ -136,8 +137,9 @@ class LocalSandbox:
                 stdin=source.fileno(),
                 cwd=self._workspace,
                 env=self._environment(),
-                config=self._config,
+                config=config,
                 disk=self._disk,
+                link=link,
             )
         if outcome.exit_code == process.KILLED and not outcome.over and procfs.out_of_memory_kills() > kills:
             raise SandboxError("this machine ran out of memory, and killed a command")
@@ -182,7 +184,8 @@ def _existing(name: str, flag: str) -> str:
     return path
 
 
-def _toolchains(config: SandboxConfig) -> tuple[str, ...]:
+def toolchains(config: SandboxConfig) -> tuple[str, ...]:
+    """The absolute paths of the folders that --sandbox.toolchains names."""
     paths = tuple(_existing(name, "toolchains") for name in config.toolchains.split(":") if name)
     for path in paths:
         if not os.path.isdir(f"{path}/bin"):

@@ -2,6 +2,7 @@
 
 import atexit
 import contextlib
+import dataclasses
 import math
 import os
 import selectors
@@ -12,9 +13,9 @@ import time
 from collections.abc import Callable, Mapping, Sequence
 
 from swe17_jax.errors import SandboxError, require
-from swe17_jax.protocols import Outcome
+from swe17_jax.protocols import Link, Outcome
 from swe17_jax.sandbox import cores, stopwatch
-from swe17_jax.sandbox.config import MAX_FILE_MB, SandboxConfig
+from swe17_jax.sandbox.config import MAX_FILE_MB, MAX_TIMEOUT_S, SandboxConfig
 from swe17_jax.sandbox.procfs import ProcessTree
 from swe17_jax.sandbox.watch import LOOK_S, Disk, Watch
 
@@ -27,15 +28,19 @@ _groups: set[int] = set()  # of the commands that are running
 
 
 class Capture:
-    """Keeps the head and tail of a stream."""
+    """Keeps the head and tail of a stream, or passes all of it to a link."""
 
-    def __init__(self, limit: int) -> None:
+    def __init__(self, limit: int, link: Link | None = None) -> None:
+        self._link = link
         self._half = limit // 2
         self._head, self._tail = bytearray(), bytearray()
         self._size = 0
 
     def add(self, data: bytes) -> None:
         """Takes the next piece."""
+        if self._link:
+            self._link.hear(data)
+            return
         room = self._half - len(self._head)
         self._head += data[:room]
         self._tail += data[room:]
@@ -85,8 +90,9 @@ def run(
     env: Mapping[str, str],
     config: SandboxConfig,
     disk: Disk | None = None,
+    link: Link | None = None,
 ) -> Outcome:
-    """Runs `argv`, which must print START once its sandbox is up.
+    """Runs `argv`, which must print START once its sandbox is up. A `link` takes the place of `stdin`.
 
     The exit code is negative if a signal ended the outermost process.
     """
@@ -94,27 +100,31 @@ def run(
         # No preexec_fn, user or group: with any of them Popen forks this whole process, instead of vfork.
         process = subprocess.Popen(
             argv,
-            stdin=stdin,
+            stdin=subprocess.PIPE if link else stdin,
             stdout=subprocess.PIPE,
             stderr=subprocess.PIPE,
             cwd=cwd,
             env=env,
             start_new_session=True,
         )
-        return _follow(process, config, lambda: Watch(config, ProcessTree(process.pid), disk), give_up_core)
+        return _follow(process, config, disk, give_up_core, link)
 
 
 def _follow(
     process: subprocess.Popen[bytes],
     config: SandboxConfig,
-    begin_watch: Callable[[], Watch],
+    disk: Disk | None,
     give_up_core: Callable[[], None],
+    link: Link | None,
 ) -> Outcome:
     assert process.stdout and process.stderr
-    stdout, stderr = _Capture(config.output_kb << 10), _Capture(config.output_kb << 10)
-    watch = None
+    stdout, stderr = _Capture(config.output_kb << 10, link), _Capture(config.output_kb << 10)
+    watch, unsent = None, bytearray()
 
     def pump() -> None:
+        if link and process.stdin:
+            unsent.extend(b"".join(line + b"\n" for line in ([] if unsent else link.lines_to_send())))
+            _write_some(process.stdin.fileno(), unsent)
         if not pipes.get_map():
             with contextlib.suppress(subprocess.TimeoutExpired):
                 process.wait(LOOK_S)
@@ -134,10 +144,10 @@ def _follow(
             while not stdout.started and pipes.get_map() and time.monotonic() < started + _START_S:
                 pump()
             stopwatch.excuse(time.monotonic() - started)
-            watch = begin_watch() if stdout.started else None
-            while watch and process.poll() is None and not (watch.timed_out or watch.over):
+            watch = Watch(config, ProcessTree(process.pid), disk) if stdout.started else None
+            while watch and process.poll() is None and not watch.ends(link):
                 pump()
-                watch.look()
+                watch.look(link)
                 if watch.asleep:
                     give_up_core()
             stopped = process.poll() is None
@@ -152,6 +162,14 @@ def _follow(
     return outcome_of(process.returncode, stdout, stderr, stopped, watch.over)
 
 
+def _write_some(pipe: int, unsent: bytearray) -> None:
+    """Never blocks, so that a command cannot escape its watch by not reading."""
+    if unsent:
+        os.set_blocking(pipe, False)
+        with contextlib.suppress(BlockingIOError, BrokenPipeError):
+            del unsent[: os.write(pipe, unsent)]
+
+
 def _kill(group: int) -> None:
     with contextlib.suppress(ProcessLookupError, PermissionError):  # macOS: a group of zombies
         os.killpg(group, signal.SIGKILL)
@@ -163,6 +181,11 @@ def _kill_all() -> None:
     """The threads of an agent's tools are not waited for at exit."""
     for group in list(_groups):
         _kill(group)
+
+
+def limits_for(config: SandboxConfig, link: Link | None) -> SandboxConfig:
+    """The limits of one command, whose link may have a time of its own."""
+    return dataclasses.replace(config, timeout_s=min(link.timeout_s, MAX_TIMEOUT_S)) if link else config
 
 
 def check_command(argv: Sequence[str]) -> None:

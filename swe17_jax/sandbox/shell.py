@@ -10,18 +10,22 @@ from collections.abc import Callable
 from typing import NamedTuple, Protocol
 
 from swe17_jax.errors import SandboxError
+from swe17_jax.protocols import Link
 from swe17_jax.sandbox.config import SandboxConfig
 from swe17_jax.sandbox.process import KILLED, Capture
 from swe17_jax.sandbox.watch import LOOK_S, Watch
 
 STDOUT, STDERR = 1, 2
 PRIVATE = "/.swe17"  # emptied before each command
+LINKED = f"{PRIVATE}/linked"  # where a script reads the lines of its link
 _ANSWER_S = 120.0  # for the shell to begin a command, or to end one that it was told to stop
 _CANNOT_RUN = 126
 
 # A request is a line with a token and the size of its input, and then a script that ends in a NUL. The shell
 # answers with the token and "+" on both streams, takes the input, and runs the script. Meanwhile "s" stops
 # the script and "k" kills every process. The token and the status end both streams. A newline confirms it.
+# A line for the script's link lies between "ii" and ".". Some versions of bash can lose one character when a
+# `read` times out, so that mark is doubled, and the other orders are repeated.
 #
 # Output passes through pipes of the command's own, so that a service which it leaves running can neither
 # block nor write into a later answer.
@@ -32,24 +36,30 @@ trap : HUP INT QUIT TERM USR1 USR2 PIPE ALRM
 relay_out() {{ cat <&5 3>&- 4>&- & out=$!; }}
 relay_err() {{ cat <&6 >&9 3>&- 4>&- & err=$!; }}
 while read -r token size <&8 && IFS= read -r -d '' script <&8; do
-    if ! {{ rm -rf {PRIVATE} && mkdir {PRIVATE} && mkfifo {PRIVATE}/{{out,err,none}} && cat && head; }}; then
+    if ! {{ rm -rf {PRIVATE} && mkdir {PRIVATE} && mkfifo {PRIVATE}/{{out,err,none,linked}} && cat && head; }}
+    then
         printf %s- "$token"
         continue
     fi
-    exec 3<>{PRIVATE}/out 4<>{PRIVATE}/err 5<{PRIVATE}/out 6<{PRIVATE}/err
+    exec 3<>{PRIVATE}/out 4<>{PRIVATE}/err 5<{PRIVATE}/out 6<{PRIVATE}/err 7<>{LINKED}
     printf %s+ "$token" >&9
     printf %s+ "$token"
     head -c "$size" <&8 >{PRIVATE}/in
     relay_out
     relay_err
-    (exec 3>&- 4>&- 5<&- 6<&- 8<&- 9>&-; set +m; eval "$script") \\
+    (exec 3>&- 4>&- 5<&- 6<&- 7>&- 8<&- 9>&-; set +m; eval "$script") \\
         <{PRIVATE}/in >{PRIVATE}/out 2>{PRIVATE}/err &
     job=$! looks=0
     while kill -0 $job; do
         ((++looks < 100)) && pause=0.005 || pause=0.05
         order=
         read -r -N 1 -t $pause order <&8
-        case $?$order in 0s) kill -9 -$job ;; 0k) kill -9 -1 ;; 1) break 2 ;; esac
+        case $?$order in
+            0s) kill -9 -$job ;;
+            0k) kill -9 -1 ;;
+            *i) IFS= read -r line <&8; line=${{line#i}}; printf '%s\\n' "${{line%.}}" >&7 ;;
+            1) break 2 ;;
+        esac
     done
     wait $job
     status=$?
@@ -59,10 +69,11 @@ while read -r token size <&8 && IFS= read -r -d '' script <&8; do
     kill -CONT $err || relay_err
     printf '%s%03d' "$token" $status >&3
     printf '%s%03d' "$token" $status >&4
-    read -r _ <&8 || break
+    line=.
+    while [[ $line == *. ]]; do read -r line <&8 || break 2; done
     kill -9 $out $err
     wait $out $err
-    exec 3>&- 4>&-
+    exec 3>&- 4>&- 7>&-
     cat <&5 >/dev/null 8<&- 9>&- &
     cat <&6 >/dev/null 8<&- 9>&- &
 done
@@ -110,9 +121,9 @@ class Reply(NamedTuple):
 class _Stream:
     """Finds what lies between the two tokens of one stream."""
 
-    def __init__(self, token: bytes, limit: int) -> None:
+    def __init__(self, token: bytes, limit: int, link: Link | None = None) -> None:
         self._token, self._pending = token, b""
-        self.capture = Capture(limit)
+        self.capture = Capture(limit, link)
         self.sign = b""  # which follows the first token
         self.status: int | None = None
 
@@ -126,7 +137,8 @@ class _Stream:
             self.sign, self._pending = rest[:1], rest[1:]
         if self.status is None:
             before, found, rest = self._pending.partition(self._token)
-            end = len(before) if found else max(len(before) - len(self._token), 0)
+            # What may be the start of the token is held back. It holds no newline.
+            end = len(before) if found else max(len(before) - len(self._token), before.rfind(b"\n") + 1)
             self.capture.add(self._pending[:end])
             self._pending = self._pending[end:]
             if len(rest) >= 3:
@@ -144,10 +156,11 @@ def run(
     stdin: bytes,
     config: SandboxConfig,
     asleep: Callable[[], None] = lambda: None,
+    link: Link | None = None,
 ) -> Reply:
     """Runs a bash script under the limits of `config`. Calls `asleep` when it is seen to sleep."""
     token, limit = secrets.token_hex(16).encode(), config.output_kb << 10
-    streams = {STDOUT: _Stream(token, limit), STDERR: _Stream(token, limit)}
+    streams = {STDOUT: _Stream(token, limit, link), STDERR: _Stream(token, limit)}
     stdout, stderr = streams[STDOUT].capture, streams[STDERR].capture
 
     def pump(deadline: float = float("inf")) -> None:
@@ -169,9 +182,11 @@ def run(
             return Reply(_CANNOT_RUN, stdout, stderr)
         container.send(stdin)
         watch = container.watch(config)
-        while is_running() and not (watch.timed_out or watch.over):
+        while is_running() and not watch.ends(link):
+            for line in link.lines_to_send() if link else ():
+                container.send(b"ii%s.\n" % line)
             pump()
-            watch.look()
+            watch.look(link)
             if watch.asleep:
                 asleep()
         stopped, deadline = is_running(), time.monotonic() + _ANSWER_S

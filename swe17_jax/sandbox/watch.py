@@ -8,10 +8,12 @@ import time
 
 from swe17_jax.errors import SandboxError
 from swe17_jax.parallel import usable_cores
+from swe17_jax.protocols import Link
 from swe17_jax.sandbox import procfs, stopwatch
 from swe17_jax.sandbox.config import MAX_PROCESSES, SandboxConfig
 
 LOOK_S = 0.05  # between two looks at a command
+_WAITING_LOOK_S = 1.0  # at one that waits for the model, as a hundred may do at once
 MIN_FREE_BYTES = 1 << 20  # a disk with less is full
 _STARVED_FACTOR, _STARVED_S = 30, 120.0  # a command that has not had its time after so long never will
 _ENTRY_BYTES = 4096  # the least that a file or a folder counts for
@@ -96,7 +98,7 @@ class Watch:
         self, config: SandboxConfig, processes: procfs.ProcessTree, disk: Disk | ContainerDisk | None
     ) -> None:
         self._config, self._processes, self._disk = config, processes, disk
-        self._started = self._looked = time.monotonic()
+        self._started = self._looked = self._measured = time.monotonic()
         self._own_s = self._cpu_s = 0.0
         self.asleep = False  # at the last look
         self.over = ""  # the limit on a total that it has passed
@@ -106,12 +108,32 @@ class Watch:
         """Whether the command has used up its time."""
         return self._own_s >= self._config.timeout_s
 
-    def look(self) -> None:
+    def ends(self, link: Link | None) -> bool:
+        """Whether the command must be stopped now."""
+        return self.timed_out or bool(self.over) or bool(link and link.should_stop)
+
+    def look(self, link: Link | None = None) -> None:
         """Measures the command, unless that was done a moment ago."""
         now = time.monotonic()
-        if (passed := now - self._looked) < LOOK_S:
-            return
-        self._looked = now
+        if link and link.is_waiting:
+            self._look_while_waiting(now)
+        elif now - self._looked >= LOOK_S:
+            self._look(now)
+        if link:
+            link.spent_s = min(self._own_s, link.timeout_s)
+
+    def _look_while_waiting(self, now: float) -> None:
+        """The clock stands still, and only the totals are held."""
+        self._started += now - self._looked
+        self._looked, self.asleep = now, True
+        if now - self._measured >= _WAITING_LOOK_S:
+            usage = self._processes.usage()
+            self._measured, self._cpu_s = now, max(usage.cpu_s, self._cpu_s)
+            self.over = self._excess(usage)
+
+    def _look(self, now: float) -> None:
+        passed = now - self._looked
+        self._looked = self._measured = now
         usage = self._processes.usage()
         self.asleep = usage.asleep
         # Threads that run side by side share their seconds, as they would on the clock.

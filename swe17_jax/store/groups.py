@@ -47,7 +47,10 @@ def encode_group(group: Group) -> bytes:
         vars(episode) | {"segments": [[len(array) for array in arrays.values()] for arrays in own]}
         for episode, own in zip(group.episodes, segments, strict=True)
     ]
-    tensors = {name: np.concatenate([arrays[name] for own in segments for arrays in own]) for name in _DTYPES}
+    tensors = {
+        name: np.concatenate([arrays[name] for own in segments for arrays in own] or [np.zeros(0, dtype)])
+        for name, dtype in _DTYPES.items()
+    }
     header = _Header(group.task_id, episodes, group.pause_s, group.run)
     tensors["header"] = np.frombuffer(documents.encode(header), np.uint8)
     body = safetensors.numpy.save(tensors)
@@ -94,9 +97,9 @@ def check_group(
 
     `max_kept` is 0 for a run that records no kept-sets.
     """
-    require(group.episodes and all(episode.segments for episode in group.episodes), "it has no tokens")
+    require(group.episodes and all(episode.segments for episode in group.scored), "it has no tokens")
     for episode in group.episodes:
-        costs = episode.turns, episode.tool_s, episode.summary_tokens
+        costs = episode.turns, episode.tool_s, episode.summary_tokens, episode.rewrites
         require(all(isinstance(x, int | float) and 0 <= x < 1e12 for x in costs), "its costs are not counted")
     for episode in group.scored:
         require(

@@ -108,7 +108,7 @@ class ChatTemplate:
         if isinstance(value, str):
             return pattern.sub(lambda m: m[0][0] + f"({self._secret})" + m[0][1:], value)
         if isinstance(value, Mapping):
-            return {key: self._escape(inner, pattern) for key, inner in value.items()}
+            return {self._escape(key, pattern): self._escape(inner, pattern) for key, inner in value.items()}
         return [self._escape(inner, pattern) for inner in value] if isinstance(value, list) else value
 
     def _render(

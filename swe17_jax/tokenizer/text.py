@@ -13,6 +13,8 @@ from swe17_jax.records import Message
 from swe17_jax.tokenizer.files import read_settings, read_vocabulary
 from swe17_jax.tokenizer.templates import ChatTemplate, Thought, Tools
 
+_MOST_PENDING = 16  # tokens that end inside a character; after so many in a row, the bytes are not UTF-8
+
 
 class Tokenizer:
     """A Hugging Face tokenizer with its chat template and stop ids.
@@ -53,16 +55,9 @@ class Tokenizer:
 
     def pieces(self, previous: int, ids: Sequence[int]) -> list[str]:
         """Each token's part of `decode_after`. A character that spans tokens goes to the last of them."""
-        pieces = []
-        before, first = [previous], 0
-        for end in range(1, len(ids) + 1):
-            text = self.decode([*before, *ids[first:end]]).removeprefix(self.decode(before))
-            if text.endswith("\ufffd") and end < min(first + 16, len(ids)):
-                text = ""
-            else:
-                before, first = [*ids[first:end]], end
-            pieces.append(text)
-        return pieces
+        detokenizer = Detokenizer(self, previous)
+        pieces = [detokenizer.add(token) for token in ids]
+        return [*pieces[:-1], pieces[-1] + detokenizer.rest()] if pieces else []
 
     def ids_containing(self, text: str) -> frozenset[int]:
         """The ids of every token whose own text contains `text`."""
@@ -152,3 +147,25 @@ class Tokenizer:
         newline = self.encode("\n")
         ids = self._encode_markup("\n" + text)
         return ids[len(newline) :] if ids[: len(newline)] == newline else self._encode_markup(text)
+
+
+class Detokenizer:
+    """Decodes the ids that follow `previous`, one at a time."""
+
+    def __init__(self, tokenizer: Tokenizer, previous: int) -> None:
+        self._tokenizer, self._before = tokenizer, [previous]
+        self._pending: list[int] = []  # which end inside a character
+
+    def add(self, token: int) -> str:
+        """Returns the text that this token completes."""
+        self._pending.append(token)
+        text = self.rest()
+        if text.endswith("\ufffd") and len(self._pending) < _MOST_PENDING:
+            return ""
+        self._before, self._pending = self._pending, []
+        return text
+
+    def rest(self) -> str:
+        """The text of the tokens that `add` has held back."""
+        decode = self._tokenizer.decode
+        return decode([*self._before, *self._pending]).removeprefix(decode(self._before))

@@ -4,6 +4,8 @@ import dataclasses
 import threading
 from collections.abc import Mapping, Sequence
 
+import numpy as np
+
 from swe17_jax.config import RunConfig
 from swe17_jax.errors import InputError, require
 from swe17_jax.parallel import in_threads
@@ -142,7 +144,8 @@ class Intake:
                 experts=format.experts,
                 routing_shape=format.routing_shape,
             )
-            oldest, newest = int(group.versions.min()), int(group.versions.max())
+            versions = group.versions if len(group.versions) else np.array([layout.number_of(key)])
+            oldest, newest = int(versions.min()), int(versions.max())
             require(
                 oldest >= 0 and newest < len(self._history), "it names a version that was never published"
             )

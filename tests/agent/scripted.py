@@ -50,14 +50,23 @@ class Replies:
         self.released.append(context)
 
 
-def make_agent(sampler, *, environment=Environment, tokenizer=TOKENIZER, task=TASK, timeout_s=20, **limits):
+def make_agent(
+    sampler,
+    *,
+    environment=Environment,
+    tokenizer=TOKENIZER,
+    task=TASK,
+    timeout_s=20,
+    harness="",
+    sandbox=None,
+    **limits,
+):
     """With a real sandbox and grader."""
-    config, sandbox = AgentConfig(**{"max_turns": 20} | limits), SandboxConfig(timeout_s=timeout_s)
+    config, sandbox = AgentConfig(**{"max_turns": 20} | limits), sandbox or SandboxConfig(timeout_s=timeout_s)
     chat = Chat.of(tokenizer, environment, config)
-    opener = functools.partial(open_sandbox, sandbox)
-    return Agent(
-        fit(config, chat, [task], 1 << 20), chat, sampler, opener, Grader(SandboxConfig(timeout_s=20))
-    )
+    opener = functools.partial(open_sandbox, sandbox, for_harness=bool(harness))
+    fitted = fit(config, chat, [task], 1 << 20, harness)
+    return Agent(fitted, chat, sampler, opener, Grader(SandboxConfig(timeout_s=20)), harness)
 
 
 @dataclasses.dataclass

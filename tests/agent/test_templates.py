@@ -61,6 +61,20 @@ CALLS = [
 ]
 
 
+def files_with(template, **named):
+    files = byte_tokenizer_files(template, **named)
+    vocabulary = tokenizers.Tokenizer.from_buffer(files["tokenizer.json"])
+    vocabulary.add_tokens([tokenizers.AddedToken(text, normalized=False) for text in MARKUP])
+    return files | {"tokenizer.json": vocabulary.to_str().encode()}
+
+
+def tokenizer_of(name):
+    """With one of TRL's templates."""
+    if not (source := FROM_TRL / f"{name}.jinja").exists():
+        pytest.skip(f"{source} is missing; `make test` fetches it")
+    return Tokenizer(files_with(source.read_text()))
+
+
 @pytest.fixture
 def both(request, tmp_path, monkeypatch):
     """Our tokenizer, and transformers' rendering of messages."""
@@ -71,10 +85,7 @@ def both(request, tmp_path, monkeypatch):
     unfrozen = "transformers.utils.chat_template_utils.ImmutableSandboxedEnvironment"
     monkeypatch.setattr(unfrozen, jinja2.sandbox.SandboxedEnvironment)
     named = {"eos_token": "<|eot_id|>", "bos_token": "<|begin_of_text|>"} if source == LLAMA else {}
-    files = byte_tokenizer_files(KIMI_STYLE if source == "kimi-style" else source.read_text(), **named)
-    vocabulary = tokenizers.Tokenizer.from_buffer(files["tokenizer.json"])
-    vocabulary.add_tokens([tokenizers.AddedToken(text, normalized=False) for text in MARKUP])
-    files["tokenizer.json"] = vocabulary.to_str().encode()
+    files = files_with(KIMI_STYLE if source == "kimi-style" else source.read_text(), **named)
     for name, data in files.items():
         (tmp_path / name).write_bytes(data)
     theirs = transformers.AutoTokenizer.from_pretrained(tmp_path)

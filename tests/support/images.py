@@ -28,7 +28,7 @@ _PROGRAMS = """
     mv nice readlink rm sed sleep stat tee timeout touch true false xargs yes
 """
 _STDLIB_FOLDERS = ("collections", "encodings", "importlib", "json", "re", "unittest")
-_COMPILED = ("_posixsubprocess", "_socket", "_struct", "array", "fcntl", "math", "select")
+_COMPILED = ("_posixsubprocess", "_socket", "_struct", "array", "binascii", "fcntl", "math", "select")
 
 
 @pytest.fixture(scope="session")

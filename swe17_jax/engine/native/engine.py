@@ -26,6 +26,9 @@ class JaxEngine:
 
     Each step is a pass that `Shards` plans on the host and `Decoder` computes on the devices.
     If it spans processes, the leader alone schedules, and the others take each step on its word.
+
+    One that is `serving` gives each request its own temperature and top-p, and keeps its prefix cache while
+    it is idle. Its samples are not for training.
     """
 
     def __init__(
@@ -36,11 +39,12 @@ class JaxEngine:
         length: int,
         dtype: DTypeLike,
         mesh: Mesh,
+        serving: bool = False,
     ) -> None:
-        self._model, self._length = model, length
+        self._model, self._length, self._serving = model, length, serving
         self.sizes = Sizes.of(config, length, ways(mesh, "batch"), mesh.devices.flat[0].platform)
-        self._decoder = Decoder(model, sampling, self.sizes, dtype, mesh)
-        self._shards = Shards(self.sizes, model.routing_shape)
+        self._decoder = Decoder(model, sampling, self.sizes, dtype, mesh, serving)
+        self._shards = Shards(self.sizes, model.routing_shape, serving)
         self._version: int | None = None
         self._failed = False  # the last step did, so the cache cannot be trusted
         self._results: dict[Job, asyncio.Future[Samples]] = {}
@@ -110,7 +114,7 @@ class JaxEngine:
                             result.set_result(job.samples())
         except Exception as error:  # every caller must hear of it, or it would wait for ever
             self._failed = True
-            self._shards = Shards(self.sizes, self._model.routing_shape)
+            self._shards = Shards(self.sizes, self._model.routing_shape, self._serving)
             for result in self._results.values():
                 if not result.done():
                     result.set_exception(error)

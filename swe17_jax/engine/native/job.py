@@ -19,6 +19,7 @@ class Job:
         self._tokens[: len(request.prompt)] = request.prompt
         self._draws: list[Draw] = []  # one a token, its kept-set unpadded
         self._versions: list[int] = []
+        self._stopped = False
 
     @property
     def tokens(self) -> np.ndarray:
@@ -27,15 +28,16 @@ class Job:
 
     @property
     def remaining(self) -> int:
-        """How many more tokens may be sampled. It is 0 after a stop id."""
-        stopped = self._draws and self._draws[-1].token in self.request.stop_ids
-        return 0 if stopped else self.request.max_tokens - len(self._draws)
+        """How many more tokens may be sampled. It is 0 once it has been stopped."""
+        return 0 if self._stopped else self.request.max_tokens - len(self._draws)
 
     def add(self, draw: Draw, version: int) -> None:
         """Appends a sampled token."""
         self._tokens[len(self.request.prompt) + len(self._draws)] = draw.token
         self._draws.append(draw._replace(kept=draw.kept[draw.kept >= 0]))
         self._versions.append(version)
+        token, watch = int(draw.token), self.request.watch
+        self._stopped = bool(watch and watch(token)) or token in self.request.stop_ids
 
     def samples(self) -> Samples:
         """The finished job's result."""

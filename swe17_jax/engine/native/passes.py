@@ -19,6 +19,7 @@ class Run(NamedTuple):
     draws: int  # a token is sampled after each of the last `draws`
     seed: int
     room: int  # the positions that may be written, if the pass is repeated
+    sampling: tuple[float, float]  # its request's
 
 
 class Pass(NamedTuple):

@@ -22,8 +22,8 @@ from swe17_jax.recipe.sampling import Draw
 class Scheduler:
     """Plans each pass of one shard, and records its result. `plan` and `record` must alternate."""
 
-    def __init__(self, sizes: Sizes, routing_shape: tuple[int, ...]) -> None:
-        self._sizes = sizes
+    def __init__(self, sizes: Sizes, routing_shape: tuple[int, ...], serving: bool = False) -> None:
+        self._sizes, self._serving = sizes, serving
         self._pool = PagePool(sizes.pages, sizes.page_size, routing_shape)
         self._queue: list[Job] = []
         self._running: dict[Job, Context] = {}  # the oldest first
@@ -50,7 +50,7 @@ class Scheduler:
     def submit(self, job: Job) -> None:
         """Queues a job."""
         self._free_released()
-        if not (self._running or self._queue or self._waiting):
+        if not (self._running or self._queue or self._waiting or self._serving):
             # What shares a pass decides the last bits, and a host that was restarted remembers nothing.
             self._pool.forget()
         self._queue.append(job)
@@ -182,8 +182,11 @@ class Scheduler:
         context = self._running[job]
         end = min(len(context.tokens), context.fed + budget)
         tokens, draws = context.tokens[context.fed : end].tolist(), int(end == len(context.tokens))
-        self._runs[job] = Run(tokens, context.fed, context.pages, draws, job.request.seed, self._room(job))
-        self._pool.publish(context, end, len(job.request.prompt))
+        request = job.request
+        self._runs[job] = Run(
+            tokens, context.fed, context.pages, draws, request.seed, self._room(job), request.sampling
+        )
+        self._pool.publish(context, end, len(request.prompt))
         return len(tokens)
 
     def _add_draft(self, job: Job, budget: int) -> int:

@@ -10,9 +10,9 @@ from swe17_jax.engine.native.scheduler import Scheduler
 class Shards:
     """The schedulers of all shards, which take each pass together. On one device there is one."""
 
-    def __init__(self, sizes: Sizes, routing_shape: tuple[int, ...]) -> None:
+    def __init__(self, sizes: Sizes, routing_shape: tuple[int, ...], serving: bool = False) -> None:
         self._sizes = sizes
-        self.schedulers = [Scheduler(sizes, routing_shape) for _ in range(sizes.shards)]
+        self.schedulers = [Scheduler(sizes, routing_shape, serving) for _ in range(sizes.shards)]
 
     @property
     def idle(self) -> bool:

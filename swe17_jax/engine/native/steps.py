@@ -20,7 +20,7 @@ from swe17_jax.kernels.paged_attention import Runs
 from swe17_jax.model.config import ModelConfig
 from swe17_jax.model.kv_cache import BY_SHARD, Cache
 from swe17_jax.model.transformer import Params, Transformer, to_logits
-from swe17_jax.recipe.sampling import Draw, SamplingConfig, draw
+from swe17_jax.recipe.sampling import Draw, SamplingConfig, draw, draw_each
 
 _COPIES = 8  # pages that one call copies in each shard
 
@@ -33,15 +33,17 @@ class _Batch(NamedTuple):
     room_R: Any
     drawn_D: Any  # the token after which each draw is made, by its index in its shard
     seeds_D2: Any
+    sampling_D2: Any  # each draw's temperature and top-p; None unless requests have their own
 
 
-def _pack(parts: Sequence[Pass], sizes: Sizes, width: int) -> _Batch:
+def _pack(parts: Sequence[Pass], sizes: Sizes, width: int, serving: bool = False) -> _Batch:
     """Lays out the shards' runs in arrays for a pass of this width."""
     runs, draws = (sizes.shards, min(width, sizes.slots)), (sizes.shards, sizes.draws_in(width))
     tokens = np.zeros((sizes.shards, width), np.int32)
     table = np.zeros((*runs, sizes.context_pages), np.int32)
     counts, lengths, room = np.zeros((3, *runs), np.int32)
     drawn, seeds = np.zeros(draws, np.int32), np.zeros(draws, "<u8")
+    sampling = np.full((*draws, 2), 0.5, np.float32)  # padding must not ask for the whole vocabulary
     for shard, part in enumerate(parts):
         end = made = 0
         for number, run in enumerate(part.runs):
@@ -52,22 +54,29 @@ def _pack(parts: Sequence[Pass], sizes: Sizes, width: int) -> _Batch:
             end += size
             drawn[shard, made : made + run.draws] = range(end - run.draws, end)
             seeds[shard, made : made + run.draws] = run.seed
+            sampling[shard, made : made + run.draws] = run.sampling
             made += run.draws
     packed = Runs(counts.ravel(), lengths.ravel(), table.reshape(-1, sizes.context_pages))  # type: ignore[arg-type]
-    return _Batch(tokens.ravel(), packed, room.ravel(), drawn.ravel(), seeds.view("<u4").reshape(-1, 2))
+    seeds_D2, sampling_D2 = seeds.view("<u4").reshape(-1, 2), sampling.reshape(-1, 2) if serving else None
+    return _Batch(tokens.ravel(), packed, room.ravel(), drawn.ravel(), seeds_D2, sampling_D2)
 
 
-def _sample(sampling: SamplingConfig, logits_DV: jax.Array, seeds_D2: jax.Array, at_D: jax.Array) -> Draw:
+def _sample(sampling: SamplingConfig, logits_DV: jax.Array, batch: _Batch, at_D: jax.Array) -> Draw:
     """Draws a token from each row, by chance that depends only on its seed and its position."""
 
-    def one(logits_V: jax.Array, seed: jax.Array, position: jax.Array) -> Draw:
-        key = jax.random.wrap_key_data(seed, impl="threefry2x32")
-        return draw(jax.random.fold_in(key, position), logits_V, sampling)
+    def key_of(seed: jax.Array, position: jax.Array) -> jax.Array:
+        return jax.random.fold_in(jax.random.wrap_key_data(seed, impl="threefry2x32"), position)
+
+    def rows(logits_DV: jax.Array, seeds_D2: jax.Array, at_D: jax.Array, own_D2: jax.Array | None) -> Draw:
+        keys_D = jax.vmap(key_of)(seeds_D2, at_D)
+        if own_D2 is None:
+            return jax.vmap(functools.partial(draw, config=sampling))(keys_D, logits_DV)
+        return draw_each(keys_D, logits_DV, own_D2[:, 0], own_D2[:, 1], sampling.max_kept)
 
     # Each device takes whole rows, and its own. XLA would gather every row on every device.
     by_row = spec(("draws",), at_D.shape)
     logits_DV = constrain(logits_DV, ("batch", "vocab"))
-    return on_each_device(jax.vmap(one), by_row, by_row)(logits_DV, seeds_D2, at_D)
+    return on_each_device(rows, by_row, by_row)(logits_DV, batch.seeds_D2, at_D, batch.sampling_D2)
 
 
 @functools.partial(jax.jit, static_argnames=("model", "sampling", "width", "steps"), donate_argnames="cache")
@@ -95,7 +104,7 @@ def _step(
         output = Transformer(model).run(params, tokens_B[:, None], positions_B[:, None], cache=cache)
         assert output.cache
         logits_DV = to_logits(params, pick(output.hidden[:, 0], batch.drawn_D))
-        draws = _sample(sampling, logits_DV, batch.seeds_D2, pick(positions_B, batch.drawn_D))
+        draws = _sample(sampling, logits_DV, batch, pick(positions_B, batch.drawn_D))
         # A NaN logit can rank last and leave the kept-set finite; the entropy sees the whole vocabulary.
         finite = jnp.isfinite(output.hidden).all() & jnp.isfinite(draws.entropy).all()
         following_B = draws.token if steps > 1 else tokens_B
@@ -134,8 +143,15 @@ class Decoder:
     """
 
     def __init__(
-        self, model: ModelConfig, sampling: SamplingConfig, sizes: Sizes, dtype: DTypeLike, mesh: Mesh
+        self,
+        model: ModelConfig,
+        sampling: SamplingConfig,
+        sizes: Sizes,
+        dtype: DTypeLike,
+        mesh: Mesh,
+        serving: bool,
     ) -> None:
+        self._serving = serving
         self._model, self._sampling, self._sizes, self._mesh = model, sampling, sizes, mesh
         self.weights = DeviceWeights(model, dtype, mesh)
         self._layout = abstract_cache(model, sizes, dtype, mesh, mesh.devices.flat[0].platform)
@@ -169,7 +185,7 @@ class Decoder:
         return [Result(Draw(*own), experts) for experts, *own in by_shard]
 
     def _feed(self, parts: Sequence[Pass], width: int, steps: int) -> tuple[Draw, np.ndarray, np.ndarray]:
-        batch = _pack(parts, self._sizes, width)
+        batch = _pack(parts, self._sizes, width, self._serving)
         with jax.set_mesh(self._mesh):
             self._cache, records = _step(
                 self._model, self._sampling, width, steps, self.weights.params, self._cache, batch

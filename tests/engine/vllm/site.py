@@ -16,11 +16,11 @@ from swe17_jax.model.hf.hub import Model
 from swe17_jax.presets import tiny
 from swe17_jax.presets.tiny_tasks import arithmetic_tasks
 from swe17_jax.recipe.sampling import SamplingConfig
-from swe17_jax.rollout.follower import Follower
 from swe17_jax.run import preset
 from swe17_jax.run.create import create_or_resume
 from swe17_jax.store.folder import FolderStore
 from swe17_jax.sync.config import SyncConfig
+from swe17_jax.sync.follower import Follower
 from swe17_jax.sync.publisher import Publisher
 from swe17_jax.tasks.files import dump_tasks
 from swe17_jax.tokenizer.text import Tokenizer

@@ -1,0 +1,1 @@
+"""An outside program as the player of an episode, with every reply recorded token for token."""

@@ -1,0 +1,1 @@
+"""`swe17 serve`: a model, or a run as it trains, behind OpenAI's and Anthropic's APIs."""
