@@ -35,7 +35,13 @@ def test_a_run_trains_on_exactly_what_was_sampled(tmp_path, capsys, laptop):
         f"--tasks={tmp_path}/tasks.jsonl",
         f"--eval_tasks={tmp_path}/held.jsonl",
     ]
-    flags += ["--steps=2", "--lockstep", "--train.groups_per_step=1", "--rollout.group_size=4", "--engine.slots=4"]
+    flags += [
+        "--steps=2",
+        "--lockstep",
+        "--train.groups_per_step=1",
+        "--rollout.group_size=4",
+        "--engine.slots=4",
+    ]
     flags += ["--agent.context=128", "--agent.max_tokens=12", "--optimizer.learning_rate=0"]
     status, _, err = call(capsys, "run", *flags, own)
     assert status == 0, err

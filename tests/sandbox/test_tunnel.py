@@ -52,7 +52,8 @@ sent = [os.urandom(200_000) for _ in range(3)]
 lines = [connect() for _ in sent]
 for line, data in zip(lines, sent):
     line.sendall(data)
-print([line.makefile("rb").read() for line in lines] == [data[::-1] for data in sent], ascii(os.environ["WORD"]))
+got = [line.makefile("rb").read() for line in lines]
+print(got == [data[::-1] for data in sent], ascii(os.environ["WORD"]))
 sys.exit(3)
 """
     outcome = run(sandbox, Tunnel(in_thread(reverse), 120), code)

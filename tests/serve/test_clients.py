@@ -113,7 +113,8 @@ def complete(gpt, streamed, messages=HELLO, **options):
 def message(claude, streamed, messages=HELLO, max_tokens=500, **options):
     options |= {"model": "m", "messages": messages, "max_tokens": max_tokens}
     if not streamed:
-        assert not unknown_fields(found := claude.messages.create(**options))
+        found = claude.messages.create(**options)
+        assert not unknown_fields(found)
         return found
     assert not unknown_fields(list(claude.messages.create(**options, stream=True)))
     with claude.messages.stream(**options) as stream:
@@ -310,4 +311,5 @@ def test_the_fields_that_we_read_are_the_clients_own():
     theirs = openai.types.chat.completion_create_params.CompletionCreateParamsStreaming.__annotations__
     assert names(api.openai._Body) - theirs.keys() == {"chat_template_kwargs"}  # which is vLLM's
     theirs = anthropic.types.message_create_params.MessageCreateParamsStreaming.__annotations__
-    assert names(api.anthropic._Body) <= theirs.keys()
+    # Its newer versions leave these to `extra_body`.
+    assert names(api.anthropic._Body) - theirs.keys() <= {"temperature", "top_k", "top_p"}

@@ -10,7 +10,7 @@ PROMPT = [{"role": "user", "content": os.environ["SWE17_PROMPT"]}]
 def send(body, path="/v1/chat/completions", key=os.environ["OPENAI_API_KEY"], port=PORT):
     data, line = json.dumps(body).encode(), socket.socket()
     line.connect((HOST.encode(), int(port)))
-    head = f"POST {path} HTTP/1.0\\r\\nAuthorization: Bearer {key}\\r\\nContent-Length: {len(data)}\\r\\n\\r\\n"
+    head = f"POST {path} HTTP/1.0\\r\\nx-api-key: {key}\\r\\nContent-Length: {len(data)}\\r\\n\\r\\n"
     line.sendall(head.encode() + data)
     return line
 

@@ -210,7 +210,8 @@ def error_event(refusal: Refusal) -> bytes:
 
 def models(name: str) -> dict[str, Any]:
     """The list of models, which has one."""
-    model = {"id": name, "type": "model", "display_name": name, "created_at": "1970-01-01T00:00:00Z"}
+    model = {"id": name, "type": "model", "display_name": name, "lifecycle": "active"}
+    model["created_at"] = "1970-01-01T00:00:00Z"  # its way to say that the date is unknown
     return {"data": [model], "has_more": False, "first_id": name, "last_id": name}
 
 
