@@ -21,6 +21,7 @@ import jax
 import jax.numpy as jnp
 import numpy as np
 import openai
+from flax.traverse_util import flatten_dict
 
 from swe17_jax.agent.one_turn import one_turn_prompt
 from swe17_jax.caches import keep_compiled_programs
@@ -47,7 +48,7 @@ class Site:
         self.config = preset(run_dir=folder)
         self.store = open_store(folder)
         self.run, params = create_or_resume(self.store, self.config, PRESETS["default"])
-        self.params = jax.tree.map(lambda x: np.array(x, jnp.bfloat16), params())
+        self.params = jax.tree.map(lambda x: np.array(x, jnp.bfloat16), flatten_dict(params(), sep="/"))
         self.publisher, self.step = Publisher(self.store, 0, self.config.sync), 0
         self.publisher.publish(0, self.params)
 

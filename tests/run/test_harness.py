@@ -42,7 +42,7 @@ def test_a_run_trains_on_exactly_what_was_sampled(tmp_path, capsys, laptop):
         "--rollout.group_size=4",
         "--engine.slots=4",
     ]
-    flags += ["--agent.context=128", "--agent.max_tokens=12", "--optimizer.learning_rate=0"]
+    flags += ["--agent.context=128", "--agent.max_tokens=12"]
     status, _, err = call(capsys, "run", *flags, own)
     assert status == 0, err
 

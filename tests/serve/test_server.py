@@ -3,6 +3,7 @@
 import asyncio
 import concurrent.futures
 import dataclasses
+import functools
 import signal
 import subprocess
 import threading
@@ -18,8 +19,7 @@ from swe17_jax.distributed.sharding import make_mesh
 from swe17_jax.engine.config import EngineConfig
 from swe17_jax.engine.native.engine import JaxEngine
 from swe17_jax.presets import PRESETS
-from swe17_jax.recipe.sampling import SamplingConfig
-from swe17_jax.records import Request
+from swe17_jax.recipe.sampling import SamplingConfig, draw, draw_each
 from swe17_jax.run import preset
 from swe17_jax.run.create import create_or_resume
 from swe17_jax.store.backends import open_store
@@ -37,9 +37,9 @@ HELLO = [{"role": "user", "content": "Hello, and tell me something that fills mo
 PROMPT = tuple(TOKENIZER.prompt(HELLO))
 
 
-async def engine_of(sampling=None, devices=1, serving=True, **settings):
-    config, mesh = EngineConfig(2, **settings), make_mesh(jax.devices()[:devices], data=devices)
-    engine = JaxEngine(config, MODEL.config, sampling or SamplingConfig(), 1024, "float32", mesh, serving)
+async def start_engine():
+    config, mesh = EngineConfig(4, steps_per_call=2), make_mesh(jax.devices()[:2], data=2)
+    engine = JaxEngine(config, MODEL.config, SamplingConfig(), 1024, "float32", mesh, serving=True)
     await engine.update(flatten_dict(MODEL.params, sep="/"), 0)
     return engine
 
@@ -61,20 +61,13 @@ def until(condition):
         time.sleep(0.01)
 
 
-@pytest.mark.slow
-def test_each_request_samples_as_an_engine_with_its_settings_would():
-    async def scenario():
-        settings = [(0.5, 0.6), (2.0, 1.0)]
-        requests = [Request(PROMPT, 12, frozenset(), 5, sampling=each) for each in settings]
-        together = await asyncio.gather(
-            *map((await engine_of(devices=2, steps_per_call=3)).generate, requests)
-        )
-        for (temperature, top_p), request, found in zip(settings, requests, together, strict=True):
-            alone = await engine_of(SamplingConfig(top_p, temperature), serving=False)
-            assert found.tokens.tolist() == (await alone.generate(request)).tokens.tolist()
-        assert together[0].tokens.tolist() != together[1].tokens.tolist()
-
-    asyncio.run(scenario())
+def test_each_row_is_drawn_as_an_engine_with_its_settings_would():
+    keys, logits = jax.random.split(jax.random.key(0), 60), np.random.default_rng(0).normal(size=(60, 99))
+    temperatures, top_ps = np.repeat([[0.5, 1.0, 2.0], [0.6, 0.95, 1.0]], 20, 1)
+    found = jax.jit(draw_each, static_argnums=4)(keys, logits, temperatures, top_ps, 8).token
+    for first in (0, 20, 40):
+        own = functools.partial(draw, config=SamplingConfig(top_ps[first], temperatures[first], 8))
+        assert np.array_equal(found[first:][:20], jax.jit(jax.vmap(own))(keys, logits).token[first:][:20])
 
 
 @pytest.fixture(scope="module")
@@ -86,7 +79,7 @@ def site():
             return await engine.generate(dataclasses.replace(request, stop_ids=frozenset()))
 
     with serving(Late(), TOKENIZER, context=1024) as server:
-        engine = server.call(engine_of(steps_per_call=2))
+        engine = server.call(start_engine())
         with openai.OpenAI(base_url=f"{server.url}/v1", api_key="none", max_retries=0) as client:
             yield engine, server, client
 
@@ -101,6 +94,7 @@ def test_temperature_seed_and_stop(site):
     assert text(client, temperature=0, max_tokens=12) == greedy
     first, again, other = (text(client, seed=seed, max_tokens=8) for seed in (-1, -1, 2))
     assert first == again != other
+    assert text(client, top_p=0.01, temperature=0.2, max_tokens=12) == greedy
     stop = next(character for character in greedy[2:] if character.isascii() and character not in greedy[:2])
     assert text(client, temperature=0, stop=stop) == greedy.partition(stop)[0]
 
@@ -161,7 +155,7 @@ def test_it_follows_a_run_and_drops_no_request(tmp_path, laptop):
     store = open_store(config.run_dir)
     create_or_resume(store, config, PRESETS["default"])
     publisher = Publisher(store, 0, SyncConfig())
-    publisher.publish(0, MODEL.params)
+    publisher.publish(0, flatten_dict(MODEL.params, sep="/"))
 
     flags = [f"--run_dir={config.run_dir}", "--port=0", "--engine.slots=4", "--agent.context=128"]
     process = start("serve", *flags, environment={"SWE17_API_KEY": "secret"}, stderr=subprocess.PIPE)
@@ -179,7 +173,9 @@ def test_it_follows_a_run_and_drops_no_request(tmp_path, laptop):
             clients = [pool.submit(keep_asking) for _ in range(4)]
             for step in range(1, 4):
                 until(lambda: f"version-{step - 1}" in seen or any(each.done() for each in clients))  # noqa: B023
-                publisher.publish(step, tiny_model(step, vocab_size=TOKENIZER.size).params)
+                publisher.publish(
+                    step, flatten_dict(tiny_model(step, vocab_size=TOKENIZER.size).params, sep="/")
+                )
             for each in clients:
                 each.result(120)
         assert seen == {f"version-{n}" for n in range(4)}
