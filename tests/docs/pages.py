@@ -10,6 +10,7 @@ GUIDES = (
     "first-run.md",
     "guides/tasks.md",
     "guides/agent.md",
+    "guides/harness.md",
     "guides/repository.md",
     "guides/ablation.md",
     "guides/many-machines.md",

@@ -28,6 +28,8 @@ from tests.support.lamp import write_lamp
 # The blocks that cannot run here, by their page and their first words. Their `swe17` lines must still parse.
 NOT_RUN = {
     ("first-run.md", "sudo apt-get install"): "installs packages",
+    ("guides/harness.md", "pip install --target deps openai"): "installs packages",
+    ("guides/harness.md", "pip install --target deps mini"): "installs packages",
     ("guides/many-machines.md", "gcloud storage buckets create"): "needs Google Cloud",
     ("guides/many-machines.md", "pip install '.[cuda-plan]'"): "needs both compilers, and the hub",
     ("guides/many-machines.md", "# On the server's machine"): "needs a bucket and a vLLM server",

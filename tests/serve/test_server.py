@@ -174,7 +174,7 @@ def test_it_follows_a_run_and_drops_no_request(tmp_path, laptop):
             for step in range(1, 4):
                 until(lambda: f"version-{step - 1}" in seen or any(each.done() for each in clients))  # noqa: B023
                 publisher.publish(
-                    step, flatten_dict(tiny_model(step, vocab_size=TOKENIZER.size).params, sep="/")
+                    step, flatten_dict(tiny_model(step + 10, vocab_size=TOKENIZER.size).params, sep="/")
                 )
             for each in clients:
                 each.result(120)
