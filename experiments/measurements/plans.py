@@ -32,8 +32,8 @@ GPU_CASES = [
     ("Qwen/Qwen3-8B", "train", "h100:8", 131072),
     ("Qwen/Qwen3-8B", "rollout", "h100:8", 32768),
     ("Qwen/Qwen3-30B-A3B", "rollout", "h100:8", 32768),
-    ("moonshotai/Kimi-K2.7-Code", "train", "h200:192", 32768),
     ("moonshotai/Kimi-K2.7-Code", "train", "h200:168", 32768),
+    ("moonshotai/Kimi-K2.7-Code", "train", "h200:128", 32768),
 ]
 
 
