@@ -98,7 +98,7 @@ def main(run_dir: str, out: str, period: str = "15") -> None:
     source, stop, steps, record = FolderStore(run_dir), threading.Event(), [], Scheduler.record
 
     def counted(self: Scheduler, *args: object) -> object:
-        steps.append((time.monotonic(), sum(job is not None for job in self._jobs)))
+        steps.append((time.monotonic(), sum(run.draws for run in self._runs.values())))
         return record(self, *args)
 
     with tempfile.TemporaryDirectory() as folder, Bucket(folder) as bucket:
