@@ -8,6 +8,7 @@ from swe17_jax.distributed.config import DeviceConfig, WorldConfig
 from swe17_jax.distributed.profiling import ProfileConfig
 from swe17_jax.engine.config import EngineConfig
 from swe17_jax.errors import require
+from swe17_jax.model.config import LoraConfig
 from swe17_jax.options import Scope, option, section
 from swe17_jax.recipe.length_penalty import LengthConfig
 from swe17_jax.recipe.objective import LossConfig
@@ -18,6 +19,7 @@ from swe17_jax.sync.config import SyncConfig
 PRESET_NAMES = ("default", "tiny", "long", "repo")
 PRETRAINED_PRESETS = ("default", "repo")
 PRESET_HELP = "The agent plays as it does in this preset of `run`."
+LORA_RATE = 10  # an adapter's step reaches the weights through A or B, which are small
 MISTAKE_RATE = 0.4
 MISTAKE_HELP = "With the function tools, the share of demonstrations that first make a wrong edit."
 
@@ -32,7 +34,10 @@ class OptimizerConfig:
     """The optimizer, and how a step's gradient is computed."""
 
     name: str = option("muon", "Muon for the matrices, or AdamW for everything.", choices=("muon", "adamw"))
-    learning_rate: float = option(8e-5, "Muon's update is scaled to the usual size of AdamW's.")
+    learning_rate: float = option(
+        8e-5,
+        f"Muon's update is scaled to the usual size of AdamW's. Under LoRA the default is {LORA_RATE} times this.",
+    )
     momentum: float = option(0.95, "Muon's Nesterov momentum.")
     weight_decay: float = option(0.0, "Decoupled weight decay.")
     max_grad_norm: float = option(1.0, "The gradient is scaled down to at most this norm.")
@@ -157,6 +162,7 @@ class RunConfig:
     harness: str = option("", HARNESS_HELP, scope=Scope.LOCAL)
     objective: str = option("", OBJECTIVE_HELP, scope=Scope.LOCAL)
     warm_start: WarmStartConfig = section(WarmStartConfig)
+    lora: LoraConfig = section(LoraConfig)
     sampling: SamplingConfig = section(SamplingConfig)
     loss: LossConfig = section(LossConfig)
     length: LengthConfig = section(LengthConfig)

@@ -31,7 +31,7 @@ async def measure(turns: int) -> dict:
     limits = AgentConfig(turns, context=448, max_tokens=16, observation_tokens=16, summary_tokens=16)
     chat = ToolChat(Tokenizer(files), long.LogReader)
     engine, agent = make_player(
-        files, chat, limits, config.sampling, EngineConfig(1), config.sandbox, config.devices
+        config_of(files), chat, limits, config.sampling, EngineConfig(1), config.sandbox, config.devices
     )
     await engine.update(flatten_dict(random_params(config_of(files), 0), sep="/"), 0)
     times = []

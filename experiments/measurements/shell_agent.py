@@ -54,7 +54,7 @@ def main(out: str, transcripts: str = "") -> None:
 
     async def play() -> list:
         engine, agent = make_player(
-            files, chat, limits, config.sampling, EngineConfig(24), config.sandbox, config.devices
+            model, chat, limits, config.sampling, EngineConfig(24), config.sandbox, config.devices
         )
         await engine.update(flatten_dict(params, sep="/"), 0)
         return await play_groups(agent, [(task, seed) for seed, task in enumerate(tasks)], SAMPLES, False)

@@ -36,6 +36,7 @@ from swe17_jax.sandbox import SandboxConfig, check_sandbox
 from swe17_jax.sandbox.workspace import Work
 from swe17_jax.store.backends import open_store
 from swe17_jax.store.results import Evaluation, read_run
+from swe17_jax.sync.base import read_base
 from swe17_jax.sync.subscriber import Subscriber
 from swe17_jax.tasks.files import OFFICIAL_REPORTS, load_tasks
 from swe17_jax.tokenizer.text import Tokenizer
@@ -108,7 +109,8 @@ def play_tasks(config: PlayConfig, with_patches: bool = False, with_episodes: bo
     else:
         files, kind = hub.read_files(config.model), environment_for(config.plugin, config.agent)
         tasks = tasks or PRESETS[config.preset].held_out_tasks(config.sandbox)
-    model, chat = hub.config_of(files), Chat.of(Tokenizer(files), kind, config.agent)
+    model = run.model if config.run_dir else hub.config_of(files)
+    chat = Chat.of(Tokenizer(files), kind, config.agent)
     is_own = config.run_dir and tasks == run.eval_tasks and config.agent == run.config.agent
     if is_own and not (config.plugin or config.harness):
         limits = run.limits  # which were fitted to its training tasks too
@@ -117,7 +119,7 @@ def play_tasks(config: PlayConfig, with_patches: bool = False, with_episodes: bo
     slots = min(config.engine.slots, len(tasks) * config.samples)
     engine_config = dataclasses.replace(config.engine, slots=slots)
     engine, agent = make_player(
-        files,
+        model,
         chat,
         limits,
         config.sampling,
@@ -137,6 +139,7 @@ def play_tasks(config: PlayConfig, with_patches: bool = False, with_episodes: bo
             fetch_version(subscriber, wanted) if needs_weights else find_version(subscriber.history, wanted)
         )
         weights, version, step, source = subscriber.weights, manifest.version, manifest.step, manifest.digest
+        weights = weights | read_base(store) if needs_weights else weights
     elif needs_weights:
         weights = flatten_dict(hub.fetch_params(config.model, model), sep="/")
 

@@ -20,7 +20,8 @@ def defaults(given: dict[str, Any]) -> RunConfig:
         record = documents.read(open_store(given["run_dir"]), layout.RUN, RunRecord)
         if record:
             return stored_config(record, given["run_dir"])
-    return preset(given.get("preset", "default"), harness=given.get("harness", ""))
+    deciding = {name: given[name] for name in ("harness", "lora.rank") if name in given}
+    return preset(given.get("preset", "default"), **deciding)
 
 
 def print_evaluations(rows: list[Row]) -> None:

@@ -28,6 +28,7 @@ from swe17_jax.serve.responder import ChatConfig, StatelessResponder
 from swe17_jax.serve.server import KEY_VARIABLE, listen, serve
 from swe17_jax.store.backends import open_store
 from swe17_jax.store.results import read_run
+from swe17_jax.sync.base import read_base
 from swe17_jax.sync.parts import host_memory
 from swe17_jax.sync.subscriber import Subscriber
 from swe17_jax.tokenizer.text import Tokenizer
@@ -66,6 +67,8 @@ async def run_server(config: ServeConfig) -> None:
         store = open_store(config.run_dir) if config.run_dir else None
         files = read_model_files(store, read_run(store)) if store else hub.read_files(config.model)
         model, tokenizer = hub.config_of(files), Tokenizer(files)
+        if store:
+            model = model.with_lora(stored_config(read_run(store), config.run_dir).lora)
         context = config.agent.context or min(model.max_positions, _DEFAULT_CONTEXT)
         require(context <= model.max_positions, f"--agent.context is past the model's {model.max_positions}")
         dtype = compute_dtype(config.devices.dtype)
@@ -81,7 +84,7 @@ async def run_server(config: ServeConfig) -> None:
             await engine.update(flatten_dict(hub.fetch_params(config.model, model), sep="/"), 0)
         elif (version := read_version(store, config.version)) != LATEST:
             fetch_version(subscriber := Subscriber(store), version)
-            await engine.update(subscriber.weights, version)
+            await engine.update(read_base(store) | subscriber.weights, version)
         else:
             follower = RunFollower(store, engine, poll_interval(RunConfig(run_dir=config.run_dir)))
             await follower.begin()

@@ -13,6 +13,7 @@ from swe17_jax.curation.demonstrations import demonstrate
 from swe17_jax.curation.journal import Journal
 from swe17_jax.distributed.config import DeviceConfig
 from swe17_jax.errors import require
+from swe17_jax.model.config import LoraConfig
 from swe17_jax.model.hf import hub
 from swe17_jax.model.transformer import count_parameters
 from swe17_jax.options import option, section
@@ -50,6 +51,7 @@ class SftConfig:
     preset: str = option("default", PRESET_HELP, choices=PRETRAINED_PRESETS)
     plugin: str = option("", PLUGIN_HELP)
     agent: AgentConfig = section(AgentConfig)
+    lora: LoraConfig = section(LoraConfig)
     optimizer: OptimizerConfig = section(OptimizerConfig)
     sandbox: SandboxConfig = section(SandboxConfig)
     devices: DeviceConfig = section(DeviceConfig)
@@ -68,7 +70,7 @@ def sft(config: SftConfig) -> list[float]:
     out = Path(config.out).expanduser()
     require((out / PROGRESS).is_dir() or not any(out.glob("*")), f"{out} is not empty; choose another --out")
     files = hub.read_files(config.model)
-    model = hub.config_of(files)
+    model = hub.config_of(files).with_lora(config.lora)
     mesh_for(model, config.devices)
     check_clippable(model, config.optimizer.qk_clip)
     size = 4 * count_parameters(model)  # the result, and the file that is being written
@@ -86,6 +88,7 @@ def sft(config: SftConfig) -> list[float]:
         config.devices,
         config.steps,
         config.checkpoint_minutes,
+        config.lora,
     )
     losses = train_into(out, how, files, hub.fetch_params(config.model, model), examples)
     journal.remove()

@@ -24,6 +24,7 @@ RULES = {
     "experts": ("expert",),
     "heads": ("tensor",),
     "kv_heads": ("tensor",),
+    "states": ("tensor", "context"),  # the heads of a recurrent layer, while it passes through a whole row
     "mlp": ("tensor",),
     "vocab": ("tensor",),
     "draws": ("data", "fsdp", "expert", "tensor"),  # the rows of logits that the engine samples from

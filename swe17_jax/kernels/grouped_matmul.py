@@ -44,6 +44,17 @@ def grouped_matmul(
     return _grouped_matmul(x_RI, matrices_EOI, sizes_E, kernel or kernel_for(matrices_EOI))
 
 
+def low_rank_matmul(x_RI: jax.Array, a_ENI: jax.Array, b_EON: jax.Array, sizes_E: jax.Array) -> jax.Array:
+    """`grouped_matmul` by the matrices BA. The rank N is padded to what an accelerator's kernel takes."""
+    whole = jax.ShapeDtypeStruct((*b_EON.shape[:2], a_ENI.shape[2]), a_ENI.dtype)
+    padding = -a_ENI.shape[1] % {MEGABLOX: 128, HOPPER: 64, REFERENCE: 1}[kernel_for(whole)]
+    a_ENI, b_EON = (
+        jnp.pad(a_ENI, ((0, 0), (0, padding), (0, 0))),
+        jnp.pad(b_EON, ((0, 0), (0, 0), (0, padding))),
+    )
+    return grouped_matmul(grouped_matmul(x_RI, a_ENI, sizes_E), b_EON, sizes_E)
+
+
 def kernel_for(matrices_EOI: jax.Array | jax.ShapeDtypeStruct) -> str:
     """Names the kernel for these matrices on the current mesh's devices, or else on the default device."""
     device = jax.sharding.get_abstract_mesh().abstract_device or jax.devices()[0]

@@ -28,9 +28,14 @@ def grouped_query_attention(
     q = _scaled(layer, config.rope(q, context.turns), config.kv_heads)
     k = config.rope(k, context.turns)
     if cache is None:
-        return _within_row(layer, q, k, v, context)
-    cache = cache.write(number, k, v)
-    return cache.attend(number, q), cache, None
+        mixed, _, peaks = _within_row(layer, q, k, v, context)
+    else:
+        cache = cache.write(number, k, v)
+        mixed, peaks = cache.attend(number, q), None
+    if config.gated_attention:
+        gate = _heads(layer, "q_gate", h_BTD, "embed", config.head_size)
+        mixed = mixed.reshape(gate.shape) * jax.nn.sigmoid(gate)
+    return mixed, cache, peaks
 
 
 def latent_attention(
@@ -62,15 +67,23 @@ def latent_attention(
 
     # The cache holds only the small vector. The matrices that would expand it into keys and values are
     # applied to the query and to the result instead.
-    def by_head(name: str, size: int) -> jax.Array:
-        matrix = layer.matrix(name, heads=config.heads * size, latent=sizes.rank)
-        return matrix.reshape(config.heads, size, sizes.rank)
+    def factors(name: str, size: int) -> list[list[jax.Array]]:
+        """The matrix by head, and under LoRA the adapter's B by head with its A."""
+        shape = {"heads": config.heads * size, "latent": sizes.rank}
+        terms = [[layer.weight(name, **shape)], list(layer.adapter(name, **shape))[::-1]]
+        return [[first.reshape(config.heads, size, -1), *rest] for first, *rest in filter(None, terms)]
 
-    k_up, v_up = by_head("k", config.head_size), by_head("v", sizes.value_size)
+    def apply(patterns: tuple[str, str], x: jax.Array, terms: list[list[jax.Array]]) -> jax.Array:
+        products = [
+            jnp.einsum(p, x, *term, precision="highest") for p, term in zip(patterns, terms, strict=False)
+        ]
+        return sum(products[1:], products[0])
+
+    k_up, v_up = factors("k", config.head_size), factors("v", sizes.value_size)
     cache = cache.write(number, k_rope, latent[:, :, None])
-    q = jnp.einsum("btogc,gcr->btogr", _scaled(layer, q, 1), k_up, precision="highest")
+    q = apply(("btogc,gcr->btogr", "btogc,gca,ar->btogr"), _scaled(layer, q, 1), k_up)
     mixed = cache.attend(number, _scaled(layer, q_rope, 1), q)
-    return jnp.einsum("btogr,gcr->btgc", mixed, v_up, precision="highest"), cache, None
+    return apply(("btogr,gcr->btgc", "btogr,gca,ar->btgc"), mixed, v_up), cache, None
 
 
 def _heads(layer: Layer, name: str, x: jax.Array, source: str, size: int, axis: str = "heads") -> jax.Array:

@@ -1,4 +1,4 @@
-"""One transformer layer: attention, and then an MLP or a mixture of experts."""
+"""One transformer layer: a token mixer, and then an MLP or a mixture of experts."""
 
 import flax.linen as nn
 import jax
@@ -9,10 +9,11 @@ from swe17_jax.model.kv_cache import Cache
 from swe17_jax.model.layer import RESIDUAL, Context, Layer
 from swe17_jax.model.mlp import mlp
 from swe17_jax.model.moe import mixture_of_experts
+from swe17_jax.model.recurrence import gated_delta_net
 
 
 class Block(Layer):
-    """A pre-norm residual block, in the form that `nn.scan` runs over a stack of layers."""
+    """A pre-norm residual block, in the form that a scan runs over a stack of layers."""
 
     @nn.compact
     def __call__(
@@ -20,7 +21,8 @@ class Block(Layer):
     ) -> tuple[tuple[jax.Array, Cache | None], tuple[jax.Array | None, jax.Array | None]]:
         """Updates the carry, which is the residual stream and the cache.
 
-        `own` is this layer's number, and the experts to replay if there are any. Beside the carry, it returns
+        `own` is this layer's number among those with its kind of mixer, and
+        the experts to replay if there are any. Beside the carry, it returns
         the experts that the router chose and each head's largest attention logit.
         """
         x_BTD, cache = carry
@@ -28,9 +30,10 @@ class Block(Layer):
         with jax.named_scope("attention"):
             h_BTD = constrain(self.norm("attention_norm", x_BTD), ("batch", "tokens", None))
             attention = latent_attention if self.config.latent else grouped_query_attention
-            mixed, cache, peaks = attention(self, h_BTD, cache, number, context)
+            mixer, output = (gated_delta_net, "linear_o") if self.recurrent else (attention, "o")
+            mixed, cache, peaks = mixer(self, h_BTD, cache, number, context)
             mixed = mixed.reshape(*x_BTD.shape[:2], -1)
-            x_BTD += self.project("o", mixed, "heads", embed=self.config.hidden_size)
+            x_BTD += self.project(output, mixed, "heads", embed=self.config.hidden_size)
         with jax.named_scope("mlp"):
             h_BTD = self.norm("mlp_norm", x_BTD)
             if self.sparse:

@@ -24,7 +24,11 @@ from swe17_jax.distributed.sharding import mesh_axes, on_each_device, spec
 from swe17_jax.model.experts import Copies, Matrices, apply_experts, collect, spread
 from swe17_jax.model.layer import RESIDUAL
 
-AXES = (("experts", "mlp", "embed"), ("experts", "mlp", "embed"), ("experts", "embed", "mlp"))
+_WIDENING = ("experts", "adapter", "embed"), ("experts", "mlp", "adapter")
+AXES = (  # of each of the `Matrices`
+    *(("experts", "mlp", "embed"), ("experts", "mlp", "embed"), ("experts", "embed", "mlp")),
+    *(*_WIDENING, *_WIDENING, ("experts", "adapter", "mlp"), ("experts", "embed", "adapter")),
+)
 
 # A round's assignments on a device, under even routing. Each round reads all of the device's experts, so
 # rounds should be large; at these sizes, the backward pass of one takes about 4 GiB.
@@ -71,7 +75,7 @@ def dispatch(
 ) -> jax.Array:
     """Sums each token's chosen experts, with their weights. A choice of -1 is skipped, and is not sent."""
     tokens = spec(RESIDUAL, x_BTD.shape)
-    places = tuple(spec(axes, matrix.shape) for axes, matrix in zip(AXES, matrices, strict=True))
+    places = tuple(spec(axes, matrix.shape) for axes, matrix in zip(AXES, matrices, strict=False))
     by_expert, by_channel = mesh_axes(places[0][0]), mesh_axes(places[0][1])
     by_token = [name for entry in tokens for name in mesh_axes(entry)]
     # Devices that have the same tokens, as in a prefill of one row, each send a share of them.
@@ -105,6 +109,8 @@ def _whole(matrix: jax.Array, axes: tuple[str, ...], place: Any) -> jax.Array:
     A GPU wants the gathered axis first in memory. If that were one of the matrix's own, XLA would hold a
     transposed copy of every layer's experts, or of their gradient.
     """
+    if "embed" not in axes:
+        return matrix
     axis = axes.index("embed")
     parts = _gather(matrix[None], mesh_axes(place[axis]))
     return jax.lax.collapse(jnp.moveaxis(parts, 0, axis), axis, axis + 2)
@@ -222,10 +228,16 @@ def _all_rounds(
 
 def _gradients(rounds: Rounds, saved: tuple[Any, ...], dy_ND: jax.Array) -> tuple[Any, ...]:
     x_ND, chosen_NK, weights_NK, matrices = saved
+    frozen, trained = (matrices[:3], matrices[3:]) if matrices[3:] else ((), matrices)
 
     def visit(sums: tuple[Any, ...], first: jax.Array, chosen_WK: jax.Array) -> tuple[Any, ...]:
         x_WD, weights_WK, dy_WD = (_window(rounds, x, first) for x in (x_ND, weights_NK, dy_ND))
-        _, pull = jax.vjp(functools.partial(_one_round, rounds, chosen_WK), x_WD, weights_WK, matrices)
+        _, pull = jax.vjp(
+            lambda x, weights, own: _one_round(rounds, chosen_WK, x, weights, (*frozen, *own)),
+            x_WD,
+            weights_WK,
+            trained,
+        )
         dx_WD, dweights_WK, dmatrices = pull(dy_WD)
         return (
             _add_window(rounds, sums[0], first, dx_WD),
@@ -233,10 +245,15 @@ def _gradients(rounds: Rounds, saved: tuple[Any, ...], dy_ND: jax.Array) -> tupl
             jax.tree.map(jnp.add, sums[2], dmatrices),
         )
 
-    wide = tuple(jnp.zeros(matrix.shape, jnp.float32) for matrix in matrices)
+    wide = tuple(jnp.zeros(matrix.shape, jnp.float32) for matrix in trained)
     start = jnp.zeros_like(x_ND), jnp.zeros_like(weights_NK), wide
     dx_ND, dweights_NK, wide = _fold(rounds, chosen_NK, len(matrices[0]), visit, start)
-    return dx_ND, None, dweights_NK, tuple(total.astype(matrices[0].dtype) for total in wide)
+    return (
+        dx_ND,
+        None,
+        dweights_NK,
+        (*[None] * len(frozen), *(total.astype(trained[0].dtype) for total in wide)),
+    )
 
 
 _all_rounds.defvjp(lambda rounds, *arrays: (_all_rounds(rounds, *arrays), arrays), _gradients)

@@ -9,9 +9,10 @@ from typing import NamedTuple
 import jax
 import jax.numpy as jnp
 
-from swe17_jax.kernels.grouped_matmul import grouped_matmul
+from swe17_jax.kernels.grouped_matmul import grouped_matmul, low_rank_matmul
 
-Matrices = tuple[jax.Array, jax.Array, jax.Array]  # gate [E, F, D], up [E, F, D] and down [E, D, F]
+# Gate [E, F, D], up [E, F, D] and down [E, D, F]. Under LoRA, the A and B of each follow.
+Matrices = tuple[jax.Array, ...]
 
 
 class Copies(NamedTuple):
@@ -50,18 +51,21 @@ def apply_experts(
     x_ND: jax.Array, chosen_NK: jax.Array, weights_NK: jax.Array, matrices: Matrices, rows: int
 ) -> jax.Array:
     """Returns Σₖ weight × expert(x), over the choices from 0 to E - 1. At most `rows` may be such."""
-    gate, up, down = matrices
-    count, (tokens, active) = len(gate), chosen_NK.shape
+    count, (tokens, active) = len(matrices[0]), chosen_NK.shape
     expert_A = jnp.where((chosen_NK >= 0) & (chosen_NK < count), chosen_NK, count).ravel()
     sizes_E = jnp.sum(expert_A[:, None] == jnp.arange(count), 0)
     order_A = jnp.argsort(expert_A)
     assignment_R = jnp.where(expert_A[order_A] < count, order_A, len(order_A))[:rows]
     row_A = jnp.where(expert_A < count, jnp.argsort(order_A), rows)
 
+    def product(x: jax.Array, number: int) -> jax.Array:
+        y, adapter = grouped_matmul(x, matrices[number], sizes_E), matrices[3 + 2 * number :][:2]
+        return y + low_rank_matmul(x, adapter[0], adapter[1], sizes_E) if adapter else y
+
     copies = Copies(assignment_R // active, row_A.reshape(tokens, active))
     x_RD = spread(x_ND, copies)
     weight_R1 = spread(weights_NK.reshape(-1, 1), Copies(assignment_R, row_A[:, None]))
-    gate_RF, up_RF = (grouped_matmul(x_RD, matrix, sizes_E).astype(jnp.float32) for matrix in (gate, up))
+    gate_RF, up_RF = (product(x_RD, number).astype(jnp.float32) for number in (0, 1))
     # With the weight applied before the last product, the backward pass does not need that product's result.
     hidden_RF = (jax.nn.silu(gate_RF) * up_RF * weight_R1).astype(x_ND.dtype)
-    return collect(grouped_matmul(hidden_RF, down, sizes_E), copies)
+    return collect(product(hidden_RF, 2), copies)

@@ -8,28 +8,37 @@ tensor axis splits the heads.
 import dataclasses
 import functools
 import math
-from typing import Any
+from typing import Any, NamedTuple
 
 import jax
 import jax.numpy as jnp
 from jax.sharding import AbstractMesh, Mesh, NamedSharding, PartitionSpec
 from jax.typing import DTypeLike
 
-from swe17_jax.distributed.sharding import RULES, on_each_device, ways
+from swe17_jax.distributed.sharding import RULES, on_each_device, spec, ways
+from swe17_jax.kernels.delta_rule import Carried, Inputs, continue_runs
 from swe17_jax.kernels.paged_attention import Kernel, Pages, Runs, kernel_for
-from swe17_jax.model.config import ModelConfig
+from swe17_jax.model.config import ModelConfig, Recurrent
 
 BY_SHARD = PartitionSpec(RULES["batch"])  # for arrays that hold each shard's entries in turn
 
 
+class Cells(NamedTuple):
+    """Where each run of a pass has its recurrent state. -1 reads a state of zeros, and writes nothing."""
+
+    sources_R: Any
+    targets_R: Any
+    guessed_R: Any  # how many of its last tokens the state must not take in; None if there are never any
+
+
 @functools.partial(
     jax.tree_util.register_dataclass,
-    data_fields=["pages", "writes", "reads"],
+    data_fields=["pages", "writes", "reads", "states", "cells"],
     meta_fields=["kernel", "split"],
 )
 @dataclasses.dataclass(frozen=True)
 class Cache:
-    """Every layer's keys and values, in pages. `during` readies it for a pass of the model.
+    """Keys and values in pages, and any recurrent states in cells. `during` readies it for a pass of the model.
 
     A pass gives the model one token in each row. With latent attention there is one head: its key is the
     rotated channels that all query heads share, and its value is the latent vector.
@@ -40,6 +49,8 @@ class Cache:
     split: tuple[Any, Any]  # the mesh axes that split the key-value heads, and the query heads of each
     writes: Any = None  # during a pass: each token's page, or -1, and its offset there
     reads: Any = None  # during a pass: what the kernel prepared
+    states: Any = None  # of any recurrent layers: a `Carried` of arrays [layers, shards × cells, ...]
+    cells: Any = None  # during a pass: the runs' sizes, and their `Cells`
 
     @classmethod
     def abstract(
@@ -50,8 +61,9 @@ class Cache:
         dtype: DTypeLike,
         mesh: Mesh | AbstractMesh,
         platform: str,
+        cells: int = 0,
     ) -> "Cache":
-        """Describes a cache of `pages` pages in each shard, without allocating it."""
+        """Describes a cache of `pages` pages and `cells` states in each shard, without allocating it."""
         heads, sizes = config.kv_heads, (config.head_size, config.head_size)
         if config.latent:
             heads, sizes = 1, (config.latent.rope_size, config.latent.rank)
@@ -65,17 +77,20 @@ class Cache:
         cache = cls((), kind(page_size, heads, group, *sizes, latent=bool(config.latent)), split)
 
         def describe(page: tuple[int, ...]) -> jax.ShapeDtypeStruct:
-            shape = [config.layers, ways(mesh, "batch") * pages, *page]
+            shape = [len(config.attention_layers), ways(mesh, "batch") * pages, *page]
             shape[2 + kind.head_axis] *= parts if split[0] else 1
             return jax.ShapeDtypeStruct(shape, dtype, sharding=NamedSharding(mesh, cache._place))
 
-        return dataclasses.replace(cache, pages=tuple(map(describe, cache.kernel.page_shapes())))
+        states = _abstract_states(config.recurrent, cells, dtype, mesh) if config.recurrent else None
+        return dataclasses.replace(
+            cache, pages=tuple(map(describe, cache.kernel.page_shapes())), states=states
+        )
 
     def zeros(self) -> "Cache":
         """Allocates an empty cache with this one's shapes and layout."""
         return jax.tree.map(lambda x: jnp.zeros(x.shape, x.dtype, device=x.sharding), self)
 
-    def during(self, runs: Runs, tokens: int) -> tuple["Cache", jax.Array]:
+    def during(self, runs: Runs, tokens: int, cells: Cells | None = None) -> tuple["Cache", jax.Array]:
         """Returns the cache for a pass of `tokens` in each shard, and each token's position, or -1."""
 
         def local(runs: Runs) -> Any:
@@ -85,11 +100,11 @@ class Cache:
             return (page_T, offset_T), self.kernel.prepare(runs, tokens), position_T
 
         writes, reads, position_B = on_each_device(local, BY_SHARD, BY_SHARD)(runs)
-        return dataclasses.replace(self, writes=writes, reads=reads), position_B
+        return dataclasses.replace(self, writes=writes, reads=reads, cells=(runs.sizes_R, cells)), position_B
 
     def after(self) -> "Cache":
         """Returns the cache without what belonged to the pass."""
-        return dataclasses.replace(self, writes=None, reads=None)
+        return dataclasses.replace(self, writes=None, reads=None, cells=None)
 
     def write(self, layer: jax.Array, k_B1HC: jax.Array, v_B1HC: jax.Array) -> "Cache":
         """Stores one layer's keys and values for the tokens of the pass."""
@@ -119,6 +134,29 @@ class Cache:
         queries = [q[:, 0] for q in queries_B1HGC]
         return on_each_device(local, specs, by_head)(self.pages, layer, self.reads, queries)[:, None]
 
+    def recur(self, layer: jax.Array, inputs: Inputs, taps_HXW: jax.Array) -> tuple[jax.Array, "Cache"]:
+        """Passes one recurrent layer's states through the tokens, whose `inputs` are [B, 1, ...]."""
+
+        def local(states: Any, layer: jax.Array, runs: Any, inputs: Inputs, taps_HXW: jax.Array) -> Any:
+            (sizes_R, cells), (layers, count) = runs, states[0].shape[:2]
+            source_R, target_R = (jnp.where(x >= 0, layer * count + x, layers * count) for x in cells[:2])
+            read = [x.at[source_R].get(mode="fill", fill_value=0) for x in _flat(states)]
+            before = Carried(*jax.lax.optimization_barrier(read))  # as in `copy`
+            outputs, after = continue_runs(inputs, taps_HXW, before, sizes_R, cells.guessed_R)
+            written = (
+                x.at[target_R].set(new, mode="drop") for x, new in zip(_flat(states), after, strict=True)
+            )
+            return outputs, Carried(*(x.reshape(layers, count, *x.shape[1:]) for x in written))
+
+        by_head = spec(("heads",), taps_HXW.shape[:1])
+        place, by_token = PartitionSpec(None, *BY_SHARD, *by_head), PartitionSpec(*BY_SHARD, *by_head)
+        specs = place, PartitionSpec(), BY_SHARD, by_token, by_head
+        own = Inputs(*(x[:, 0] for x in inputs))
+        outputs, states = on_each_device(local, specs, (by_token, place))(
+            self.states, layer, self.cells, own, taps_HXW
+        )
+        return outputs[:, None], dataclasses.replace(self, states=states)
+
     def copy(self, source_B: jax.Array, target_B: jax.Array) -> "Cache":
         """Copies pages within each shard, in every layer. A target past the last page is skipped."""
 
@@ -135,6 +173,19 @@ class Cache:
     @property
     def _place(self) -> PartitionSpec:
         return PartitionSpec(None, *BY_SHARD, *[None] * self.kernel.head_axis, self.split[0])
+
+
+def _abstract_states(sizes: Recurrent, cells: int, dtype: DTypeLike, mesh: Mesh | AbstractMesh) -> Any:
+    heads, group = sizes.key_heads, sizes.value_heads // sizes.key_heads
+    place = NamedSharding(mesh, PartitionSpec(None, *BY_SHARD, *spec(("heads",), (heads,), mesh)))
+    outer = len(sizes.layers), ways(mesh, "batch") * cells, heads
+    recent = *outer, sizes.taps - 1, 2 * sizes.key_size + group * sizes.value_size
+    state = *outer, group, sizes.key_size, sizes.value_size
+    described: Any = (
+        jax.ShapeDtypeStruct(shape, kind, sharding=place)
+        for shape, kind in ((recent, dtype), (state, jnp.float32))
+    )
+    return Carried(*described)
 
 
 def _flat(pages: Pages) -> Pages:

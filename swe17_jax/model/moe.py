@@ -31,7 +31,7 @@ def mixture_of_experts(
     config = layer.config.experts
     assert config
     sizes = {"experts": config.count, "mlp": config.size, "embed": layer.config.hidden_size}
-    router_ED = layer.matrix("router", routes=config.count, embed=sizes["embed"])
+    router_ED = layer.weight("router", routes=config.count, embed=sizes["embed"])
     logits_BTE = jnp.einsum(
         "btd,ed->bte", h_BTD, router_ED, precision="highest", preferred_element_type=jnp.float32
     )
@@ -43,14 +43,20 @@ def mixture_of_experts(
     own_BTK = chosen_BTK = choose(config, jax.lax.stop_gradient(biased_BTE))
     if replayed_BTK is not None:
         chosen_BTK = jnp.where(replayed_BTK >= 0, replayed_BTK, own_BTK)
-    gate, up, down = (
-        layer.matrix(f"expert_{name}", **{axis: sizes[axis] for axis in axes})
-        for name, axes in zip(("gate", "up", "down"), AXES, strict=True)
-    )
+    shapes = {
+        f"expert_{name}": {axis: sizes[axis] for axis in axes}
+        for name, axes in zip(("gate", "up", "down"), AXES[:3], strict=True)
+    }
+    matrices = tuple(layer.weight(name, **shape) for name, shape in shapes.items())
+    matrices += tuple(factor for name, shape in shapes.items() for factor in layer.adapter(name, **shape))
     weights_BTK = weigh(config, scores_BTE, chosen_BTK)
-    y_BTD = dispatch(h_BTD, jnp.where(real_BT[..., None], chosen_BTK, -1), weights_BTK, (gate, up, down))
+    y_BTD = dispatch(h_BTD, jnp.where(real_BT[..., None], chosen_BTK, -1), weights_BTK, matrices)
     if config.shared_size:
-        y_BTD += mlp(layer, h_BTD, config.shared_size, "shared_")
+        shared_BTD = mlp(layer, h_BTD, config.shared_size, "shared_")
+        if config.shared_gate:
+            switch_1D = layer.weight("shared_switch", gates=1, embed=sizes["embed"])
+            shared_BTD *= jax.nn.sigmoid(jnp.einsum("btd,od->bto", h_BTD, switch_1D, precision="highest"))
+        y_BTD += shared_BTD
     return y_BTD, own_BTK.astype(jnp.int16)
 
 

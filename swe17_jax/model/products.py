@@ -21,9 +21,9 @@ _rounded.defjvp(lambda primals, tangents: (_rounded(*primals), tangents[0] * 1))
 def published(master: jax.Array, dtype: DTypeLike) -> jax.Array:
     """Rounds a float32 master to bfloat16, as the sampler has it, and holds the result in `dtype`.
 
-    The gradient passes through unchanged.
+    The gradient passes through unchanged. A frozen weight is bfloat16 already.
     """
-    return _rounded(master).astype(dtype)
+    return (master if master.dtype == jnp.bfloat16 else _rounded(master)).astype(dtype)
 
 
 def _pinned(left: jax.Array, right: jax.Array, axes: tuple[tuple[int, ...], tuple[int, ...]]) -> jax.Array:

@@ -34,8 +34,10 @@ class Rope:
         return jax.lax.optimization_barrier((self.scale * jnp.cos(angles), self.scale * jnp.sin(angles)))
 
     def __call__(self, x_BTHC: jax.Array, turns: tuple[jax.Array, jax.Array]) -> jax.Array:
-        """Rotates queries or keys by the angles in `turns`."""
+        """Rotates queries or keys by the angles in `turns`. Any channels beyond those are left alone."""
         cos, sin = turns
+        if (size := 2 * len(self.frequencies)) < x_BTHC.shape[-1]:
+            return jnp.concatenate([self(x_BTHC[..., :size], turns), x_BTHC[..., size:]], -1)
         if self.interleaved:
             first, second = x_BTHC[..., ::2], x_BTHC[..., 1::2]
         else:
@@ -44,14 +46,26 @@ class Rope:
         return rotated.astype(x_BTHC.dtype)
 
 
-def read_rope(settings: Mapping[str, Any], head_size: int, max_positions: int, latent: bool) -> Rope:
-    """Parses a config.json's RoPE settings, with linear, Llama 3 or YaRN scaling."""
+def read_rope(
+    settings: Mapping[str, Any], head_size: int, max_positions: int, latent: bool, partial: bool
+) -> Rope:
+    """Parses a config.json's RoPE settings, with linear, Llama 3 or YaRN scaling.
+
+    If `partial`, the architecture rotates only some of a head's channels. Qwen3.5's three axes of position are
+    all the same for text, so its `mrope` settings change nothing.
+    """
     given = settings.get("rope_scaling") or settings.get("rope_parameters") or {}
     require(isinstance(given, Mapping), f"the model's RoPE settings must be an object, not {given!r}")
     rope = {k: v for source in (settings, given) for k, v in source.items() if v is not None}
     kind = given.get("rope_type") or given.get("type") or "default"
     require(kind in ("default", "linear", "llama3", "yarn"), f"unknown RoPE type {kind!r}")
-    require(rope.get("partial_rotary_factor", 1) == 1, "a partial_rotary_factor is not supported")
+    share = rope.get("partial_rotary_factor", 0.25 if partial else 1)
+    require(
+        share == 1 or (partial and isinstance(share, float) and 0 < share < 1),
+        f"a partial_rotary_factor of {share!r} is not supported in this architecture",
+    )
+    head_size = int(head_size * share)
+    require(head_size and head_size % 2 == 0, f"RoPE needs an even head size, not {head_size}")
     theta = rope.get("rope_theta") or (settings.get("rope_parameters") or {}).get("rope_theta", 10_000.0)
     for name in _NUMBERS:
         value = rope.get(name, 1) or name.startswith("mscale")  # an mscale of 0 means that it is off

@@ -14,16 +14,17 @@ from swe17_jax.distributed.sharding import constrain, sharding
 from swe17_jax.kernels.attention import PLAIN
 from swe17_jax.kernels.flash_attention import RESIDUALS
 from swe17_jax.model.block import Block
-from swe17_jax.model.config import ModelConfig
+from swe17_jax.model.config import ModelConfig, Stack
 from swe17_jax.model.kv_cache import Cache
-from swe17_jax.model.layer import RESIDUAL, Context, declare, rms_norm
+from swe17_jax.model.layer import RESIDUAL, Context, declare, declare_norm, rms_norm
+from swe17_jax.model.lora import is_adapter
 from swe17_jax.model.moe import BIAS_TERMS
 from swe17_jax.model.products import published
 
 Params = dict[str, Any]  # nested; the paths are the wire format
 
 # Muon updates the parameters whose last two axes have such names, and AdamW all others.
-_CHANNELS = {"embed", "heads", "kv_heads", "mlp", "rank", "latent"}
+_CHANNELS = {"embed", "heads", "kv_heads", "mlp", "rank", "latent", "adapter"}
 
 # What the backward pass keeps without `remat`.
 _PRODUCTS = jax.checkpoint_policies.save_from_both_policies(
@@ -92,33 +93,74 @@ class Transformer(nn.Module):
             declare(self, "head", init, vocab=c.vocab_size, embed=c.hidden_size)
         if cache is None:  # gather the table's channels; decoding looks up too few tokens for that to pay
             table_VD = constrain(table_VD, ("vocab", None))
-        saved = None if self.remat else _PRODUCTS
+        # The cache rides in the carry: as a scanned input it would be copied at every call.
+        carry = (constrain(constrain(table_VD[tokens_BT], ("batch", "tokens", None)), RESIDUAL), cache)
+        chosen_LBTK = jnp.zeros((0, *tokens_BT.shape, c.routing_shape[1]), jnp.int16)
+        peaks: dict[str, Any] = {}
+        for cycle in c.cycles:
+            if self.is_initializing():
+                self._declare(cycle, carry, context)
+                continue
+            replayed = None
+            if cycle[0].sparse and routing is not None:
+                replayed = jnp.moveaxis(routing, 2, 0)[len(chosen_LBTK) :][: len(cycle) * cycle[0].length]
+            carry, chosen, own_peaks = self._loop(cycle, carry, replayed, context)
+            chosen_LBTK = chosen_LBTK if chosen is None else jnp.concatenate([chosen_LBTK, chosen])
+            peaks |= own_peaks
+        scale_D = declare_norm(self, "final_norm", embed=c.hidden_size)
+        layout = RESIDUAL if cache is None else ("batch", None, None)
+        hidden_BTD = constrain(rms_norm(carry[0], scale_D, c.norm_eps, c.centred_norms), layout)
+        return Output(hidden_BTD, carry[1], jnp.moveaxis(chosen_LBTK, 0, 2), peaks)
+
+    @nn.nowrap
+    def _declare(self, cycle: list[Stack], carry: Any, context: Context) -> None:
+        """Makes the stacks' parameters."""
         scanned = nn.scan(
-            nn.remat(Block, prevent_cse=False, policy=saved) if cache is None else Block,
+            Block,
             variable_axes={"params": 0},
             split_rngs={"params": True},
             in_axes=(0, nn.broadcast),
             metadata_params={nn.PARTITION_NAME: "layer"},
         )
-        # The cache rides in the carry: as a scanned input it would be copied at every call.
-        carry = (constrain(constrain(table_VD[tokens_BT], ("batch", "tokens", None)), RESIDUAL), cache)
-        chosen_LBTK = jnp.zeros((0, *tokens_BT.shape, c.routing_shape[1]), jnp.int16)
-        peaks: dict[str, Any] = {}
-        for stack in c.stacks:
-            replayed = None
-            if stack.sparse and routing is not None:
-                replayed = jnp.moveaxis(routing, 2, 0)[len(chosen_LBTK) :][: stack.length]
-            layers = scanned(c, stack.sparse, self.kernel, self.peaks, self.dtype, name=stack.name)
-            numbers_L = stack.first + jnp.arange(stack.length)
-            carry, (chosen, peak) = layers(carry, (numbers_L, replayed), context)
-            if chosen is not None:
-                chosen_LBTK = jnp.concatenate([chosen_LBTK, chosen])
-            if self.peaks:
-                peaks[stack.name] = peak
-        scale_D = declare(self, "final_norm", nn.initializers.ones, embed=c.hidden_size)
-        layout = RESIDUAL if cache is None else ("batch", None, None)
-        hidden_BTD = constrain(rms_norm(carry[0], scale_D, c.norm_eps), layout)
-        return Output(hidden_BTD, carry[1], jnp.moveaxis(chosen_LBTK, 0, 2), peaks)
+        for stack in cycle:
+            layers = scanned(
+                self.config, stack.sparse, stack.recurrent, self.kernel, False, None, name=stack.name
+            )
+            layers(carry, (jnp.arange(stack.length), None), context)
+
+    @nn.nowrap
+    def _loop(
+        self, cycle: list[Stack], carry: Any, replayed_LBTK: jax.Array | None, context: Context
+    ) -> tuple[Any, jax.Array | None, dict[str, jax.Array]]:
+        """Runs a layer of each stack in turn. Returns the carry, the chosen experts and any peaks."""
+        c, turns = self.config, len(cycle)
+
+        def layer(stack: Stack, carry: Any, params: Params, own: Any) -> Any:
+            block = Block(c, stack.sparse, stack.recurrent, self.kernel, self.peaks, self.dtype, parent=None)
+            return block.apply({"params": params}, carry, own, context)
+
+        if carry[1] is None:
+            saved = None if self.remat else _PRODUCTS
+            # Only a loop of one layer keeps XLA from merging the second forward pass with the first.
+            layer = jax.checkpoint(layer, prevent_cse=turns > 1, policy=saved, static_argnums=0)
+
+        def turn(carry: Any, inputs: list[Any]) -> tuple[Any, list[Any]]:
+            outputs = []
+            for stack, own in zip(cycle, inputs, strict=True):
+                carry, output = layer(stack, carry, *own)
+                outputs.append(output)
+            return carry, outputs
+
+        inputs = []
+        for number, stack in enumerate(cycle):
+            alike = c.recurrent.layers if c.recurrent and stack.recurrent else c.attention_layers
+            numbers_L = jnp.array([alike.index(each) for each in stack.layers])
+            replayed = None if replayed_LBTK is None else replayed_LBTK[number::turns]
+            inputs.append((self.variables["params"][stack.name], (numbers_L, replayed)))
+        carry, outputs = jax.lax.scan(turn, carry, inputs)
+        chosen, peaks = zip(*outputs, strict=True)
+        by_stack = {stack.name: peak for stack, peak in zip(cycle, peaks, strict=True) if peak is not None}
+        return carry, jax.lax.collapse(jnp.stack(chosen, 1), 0, 2) if cycle[0].sparse else None, by_stack
 
 
 def _head(params: Params) -> jax.Array:
@@ -173,15 +215,15 @@ def muon_matrices(config: ModelConfig) -> Params:
     return _describe(config, lambda box: _CHANNELS.issuperset(box.names[-2:]) and len(box.names) > 1)
 
 
-def frozen_params(config: ModelConfig) -> Params:
+def fixed_params(config: ModelConfig) -> Params:
     """Returns a tree like the parameters that is True for those never trained: the routers' biases."""
     return _describe(config, lambda box: "terms" in box.names)
 
 
 def count_parameters(config: ModelConfig) -> int:
-    """Counts the parameters as a Hugging Face checkpoint holds them, where a router's bias is one vector."""
+    """Counts the parameters as a Hugging Face checkpoint holds them: with no adapters, and one router's bias."""
     sizes = _describe(config, lambda box: box.value.size // (BIAS_TERMS if "terms" in box.names else 1))
-    return sum(jax.tree.leaves(sizes))
+    return sum(size for path, size in jax.tree.leaves_with_path(sizes) if not is_adapter(path[-1].key))
 
 
 def compute_dtype(name: str) -> jnp.dtype:

@@ -43,12 +43,12 @@ def training_programs(
     learner = rl_learner(config, model, workload.context, workload.dtype, mesh, workload.kept_per_token)
     state, traced = learner.abstract_state, learner.trace()
     held, moments = {"masters": state.params, "gradient": state.params}, {"optimizer": state.optimizer}
+    frozen = {"frozen": learner.abstract_frozen} if model.lora.rank else {}
+    batch = {"batch": learner.abstract_batch().rows}
     with jax.set_mesh(mesh):
         return [
-            Program(
-                "train", traced["gradient"].lower(), held | {"batch": learner.abstract_batch().rows}, moments
-            ),
-            Program("update", traced["update"].lower(), held | moments, {}),
+            Program("train", traced["gradient"].lower(), held | frozen | batch, moments),
+            Program("update", traced["update"].lower(), held | moments, frozen),
         ]
 
 

@@ -5,6 +5,7 @@ from collections.abc import Iterator
 
 import jax.numpy as jnp
 import numpy as np
+from flax.traverse_util import flatten_dict
 from jax.sharding import AbstractMesh
 from jax.typing import DTypeLike
 
@@ -14,6 +15,8 @@ from swe17_jax.engine.native.passes import Sizes
 from swe17_jax.engine.native.steps import abstract_cache
 from swe17_jax.engine.native.weights import abstract_weights
 from swe17_jax.model.config import ModelConfig
+from swe17_jax.model.lora import trained
+from swe17_jax.model.transformer import param_shapes
 from swe17_jax.planning.flops import attention_channels
 from swe17_jax.planning.needs import Needs
 from swe17_jax.planning.traffic import Collective
@@ -69,9 +72,18 @@ def _weight_exchanges(model: ModelConfig, workload: Workload, mesh: AbstractMesh
     experts, others = width * np.sum(stacks, axis=0)
     tables = 2 * model.vocab_size * model.hidden_size * width
     yield "all-gather", (2 * (experts + others) + tables) / fsdp, _SHARDS
+    if model.lora.rank:
+        experts, others, tables = *(width * _adapters(model, mesh, kind) for kind in (True, False)), 0
     yield "reduce-scatter", experts + others + tables, _SHARDS
     yield "all-reduce", experts / fsdp, ("data",)
     yield "all-reduce", (others + tables) / fsdp, ("data", "expert")
+
+
+def _adapters(model: ModelConfig, mesh: AbstractMesh, of_experts: bool) -> float:
+    """How many weights of the experts' adapters, or of the others, a device computes with."""
+    sizes = flatten_dict(trained(model, param_shapes(model))).items()
+    total = sum(x.size for path, x in sizes if path[-1].startswith("expert_") == of_experts)
+    return total / (ways(mesh, "experts") if of_experts else 1)
 
 
 def _token_exchanges(model: ModelConfig, workload: Workload, mesh: AbstractMesh) -> Iterator[_Exchange]:

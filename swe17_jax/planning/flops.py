@@ -3,11 +3,13 @@
 The compiler cannot count them, since the attention and expert kernels are closed to it.
 """
 
+import dataclasses
 import math
 
 import jax
 
-from swe17_jax.model.config import ModelConfig
+from swe17_jax.model.config import LoraConfig, ModelConfig
+from swe17_jax.model.lora import trained
 from swe17_jax.model.transformer import muon_matrices, param_shapes
 
 _NEWTON_SCHULZ_STEPS = 5
@@ -20,7 +22,7 @@ def weights_per_token(model: ModelConfig) -> int:
         for name, x in shapes[stack.name].items():
             if model.experts and name.startswith("expert_"):
                 total += x.size // model.experts.count * model.experts.active
-            elif x.ndim == 3 and name != "router_bias":
+            elif x.ndim == 3 and name != "router_bias" and not name.endswith("_taps"):
                 total += x.size
     return total
 
@@ -38,9 +40,13 @@ def training_flops(model: ModelConfig, length: int, head_rows: int, remat: bool 
     `head_rows` is how many logits a token needs: its kept-set's size, or the whole vocabulary.
     With `remat`, the layers' second forward pass counts too.
     """
-    attention = model.layers * model.heads * sum(attention_channels(model)) * (length + 1) // 2
-    layers = 2 * (weights_per_token(model) + attention)
-    return (4 if remat else 3) * layers + 3 * 2 * head_rows * model.hidden_size
+    attention = len(model.attention_layers) * model.heads * sum(attention_channels(model)) * (length + 1) // 2
+    if r := model.recurrent:  # a token reads the state twice, and writes it once
+        attention += len(r.layers) * r.value_heads * 3 * r.key_size * r.value_size
+    weights, head = weights_per_token(model), head_rows * model.hidden_size
+    frozen = weights_per_token(dataclasses.replace(model, lora=LoraConfig())) + head if model.lora.rank else 0
+    # A frozen matrix passes the gradient on, but has none of its own.
+    return 2 * ((4 if remat else 3) * (weights + attention) + 3 * head - frozen)
 
 
 def muon_flops(model: ModelConfig) -> int:
@@ -52,4 +58,6 @@ def muon_flops(model: ModelConfig) -> int:
         short, long = sorted(x.shape[-2:])
         return math.prod(x.shape[:-2]) * _NEWTON_SCHULZ_STEPS * (4 * short**2 * long + 2 * short**3)
 
-    return sum(jax.tree.leaves(jax.tree.map(count, param_shapes(model), muon_matrices(model))))
+    return sum(
+        jax.tree.leaves(trained(model, jax.tree.map(count, param_shapes(model), muon_matrices(model))))
+    )

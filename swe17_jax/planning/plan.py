@@ -31,7 +31,10 @@ from swe17_jax.train.gradient import replays
 def plan(config: PlanConfig, devices: Sequence[jax.Device] | None = None) -> dict[str, Any]:
     """Returns what `swe17 plan --json` prints. Any `devices` stand in for the topology's."""
     require(config.model and config.topology, "--model and --topology are required")
-    model, topology = hub.read_shape(config.model), read_topology(config.topology, config.slices)
+    model, topology = (
+        hub.read_shape(config.model).with_lora(config.lora),
+        read_topology(config.topology, config.slices),
+    )
     workload, memory = planned_workload(config, model), topology.chip.usable_memory()
     if not devices and (topology.chip.platform == "gpu" or has_tpu_compiler()):
         devices = compile_only_devices(topology)
@@ -59,7 +62,7 @@ def plan(config: PlanConfig, devices: Sequence[jax.Device] | None = None) -> dic
         dtype, platform = workload.dtype, topology.chip.platform
         mesh = choose_engine_mesh(model, config.devices, topology.size, memory, dtype)
         engine = fit_cache(config.engine, model, workload.context, dtype, mesh, platform, memory)
-        sizes = Sizes.of(engine, workload.context, ways(mesh, "batch"), platform)
+        sizes = Sizes.of(engine, workload.context, ways(mesh, "batch"), platform, bool(model.recurrent))
         if devices:
             programs = compiled.engine_programs(config, model, sizes, dtype, on_devices(mesh, devices))
             own = {program.name: compiled.measure(program, topology) for program in programs}

@@ -4,7 +4,7 @@ import os
 from typing import Any, TypeVar
 
 from swe17_jax.agent.config import HARNESS_TURNS
-from swe17_jax.config import RunConfig
+from swe17_jax.config import LORA_RATE, RunConfig
 from swe17_jax.errors import require
 from swe17_jax.options import flatten, override
 from swe17_jax.presets import default, long, repo, tiny
@@ -20,12 +20,12 @@ def configure(name: str, settings: dict[str, Any]) -> RunConfig:
     settings = {key: os.fspath(v) if isinstance(v, os.PathLike) else v for key, v in settings.items()}
     defaults = {"preset": name, "run_dir": f"runs/{name}", **PRESETS[name].settings}
     defaults = _for_harness(settings) | defaults
-    return override(RunConfig(), defaults | settings)
+    return override(RunConfig(), defaults | _for_lora(flatten(RunConfig()) | defaults, settings) | settings)
 
 
 def with_preset(config: T, given: dict[str, Any]) -> T:
     """Gives another command's config the agent and engine settings of the --preset among the flags given."""
-    config = override(config, _for_harness(given))
+    config = override(config, _for_harness(given) | _for_lora(flatten(config), given))
     if given.get("preset") not in PRESETS:
         return config
     settings, own = PRESETS[given["preset"]].settings, flatten(config)
@@ -36,3 +36,8 @@ def with_preset(config: T, given: dict[str, Any]) -> T:
 def _for_harness(given: dict[str, Any]) -> dict[str, Any]:
     """The usual limit of one turn is for the one-turn agent, and would cut a harness short."""
     return {"agent.max_turns": HARNESS_TURNS} if given.get("harness") else {}
+
+
+def _for_lora(defaults: dict[str, Any], given: dict[str, Any]) -> dict[str, Any]:
+    rates = [name for name in defaults if name.endswith(".learning_rate") and given.get("lora.rank")]
+    return {name: round(LORA_RATE * defaults[name], 12) for name in rates}

@@ -8,7 +8,8 @@ import itertools
 import secrets
 import threading
 import time
-from collections.abc import Sequence
+from collections.abc import Mapping, Sequence
+from typing import Any
 
 from swe17_jax.agent.episode import Agent
 from swe17_jax.config import RunConfig
@@ -51,6 +52,7 @@ class Host:
         engine: Engine,
         agent: Agent,
         cache: Cache | None = None,
+        base: Mapping[str, Any] | None = None,
     ) -> None:
         self._store, self._config, self._engine, self._agent = store, config, engine, agent
         self._tasks, self._eval_tasks = tasks, eval_tasks
@@ -60,7 +62,7 @@ class Host:
         self._draws = Draws(tasks, self._seed, config.rollout.min_draw, config.length.penalty != "off")
         self._is_sound = Soundness(config.sandbox, len(tasks)) if config.tasks else None
         self._listener = Listener(store, config.sync.silence_s)
-        self._follower = Follower(store, engine, self.name, cache)
+        self._follower = Follower(store, engine, self.name, cache, base)
         self._claims = Claims(store, self.name, config.sync)
         self._uploads = concurrent.futures.ThreadPoolExecutor(REQUESTS)  # its own, so the engine never queues
         self._numbers = itertools.count()

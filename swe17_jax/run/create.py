@@ -74,7 +74,7 @@ def _create(store: Store, config: RunConfig, preset: Preset) -> Params:
     if config.tasks or config.eval_tasks:
         check_sandbox(config.sandbox, tasks + eval_tasks)
     files = preset.model.files() if preset.model and not config.model else hub.read_files(config.model)
-    model = hub.config_of(files)
+    model = hub.config_of(files).with_lora(config.lora)
     mesh_for(model, config.devices)
     check_clippable(model, config.optimizer.qk_clip)
     chat = Chat.of(Tokenizer(files), kind, config.agent)

@@ -138,6 +138,8 @@ def _alternatives(model: ModelConfig, config: DeviceConfig, usual: Sizes, count:
 def _split_by(model: ModelConfig) -> dict[str, dict[str, int]]:
     """Returns what each axis must divide, by the names that an error gives them."""
     tensor = {"attention heads": model.heads}
+    if model.recurrent:
+        tensor["key heads of a recurrent layer"] = model.recurrent.key_heads
     if not all(stack.sparse for stack in model.stacks):
         tensor["MLP channels"] = model.mlp_size
     if model.experts:

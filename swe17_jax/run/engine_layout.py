@@ -76,8 +76,9 @@ def most_cache_tokens(
     """Returns how many tokens of cache fit on all the devices together, if the engine has them to itself."""
     parts = [bytes_on_a_chip(x) for x in jax.tree.leaves(abstract_weights(model, dtype, mesh))]
     # While a snapshot is loaded, one parameter at a time is there twice.
-    room = memory * (1 - _TEMPORARIES_SHARE) - sum(parts) - max(parts)
-    page = bytes_on_a_chip(abstract_cache(model, sizes, dtype, mesh, platform)) / sizes.pages
+    cache = abstract_cache(model, sizes, dtype, mesh, platform)
+    room = memory * (1 - _TEMPORARIES_SHARE) - sum(parts) - max(parts) - bytes_on_a_chip(cache.states)
+    page = bytes_on_a_chip(cache.pages) / sizes.pages
     return max(math.floor(room / page), 0) * sizes.page_size * sizes.shards
 
 
@@ -93,6 +94,6 @@ def fit_cache(
     """Makes the default cache smaller if it would not fit. A CPU's `memory` is 0, which is no limit."""
     if config.cache_tokens or not memory:
         return config
-    sizes = Sizes.of(config, length, ways(mesh, "batch"), platform)
+    sizes = Sizes.of(config, length, ways(mesh, "batch"), platform, bool(model.recurrent))
     most = max(most_cache_tokens(model, sizes, dtype, mesh, platform, memory), sizes.least_cache_tokens)
     return dataclasses.replace(config, cache_tokens=min(sizes.cache_tokens, most))

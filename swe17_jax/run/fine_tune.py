@@ -14,6 +14,7 @@ from flax.traverse_util import flatten_dict
 from swe17_jax.config import OptimizerConfig
 from swe17_jax.distributed.config import DeviceConfig
 from swe17_jax.errors import require
+from swe17_jax.model.config import LoraConfig
 from swe17_jax.model.hf import hub
 from swe17_jax.model.hf.export import write_model
 from swe17_jax.model.transformer import Params, compute_dtype
@@ -39,6 +40,7 @@ class FineTune:
     devices: DeviceConfig
     steps: int = 0  # one pass over the data
     checkpoint_minutes: float = 5.0
+    lora: LoraConfig = dataclasses.field(default_factory=LoraConfig)
 
 
 def fingerprint(
@@ -47,6 +49,7 @@ def fingerprint(
     """A hash of everything that decides the trained weights, rounding aside."""
     settings = {name: getattr(config, name) for name in ("steps", "batch_size", "seed")}
     settings |= flatten(dataclasses.replace(config.optimizer, microbatch_tokens=1, remat="auto"))
+    settings |= flatten(config.lora) if config.lora.rank else {}
     digest = xxhash.xxh3_128(repr((settings, hub.digest(files, flatten_dict(params, sep="/")))).encode())
     for example in examples:
         digest.update(repr((example.tokens.tolist(), example.positions.tolist())).encode())
@@ -57,7 +60,11 @@ def train_into(
     out: Path, config: FineTune, files: dict[str, bytes], params: Params, examples: Sequence[Example]
 ) -> list[float]:
     """Writes the trained model there, and returns each step's loss. KeyboardInterrupt saves a checkpoint."""
-    model, store, stop = hub.config_of(files), FolderStore(out / PROGRESS), threading.Event()
+    model, store, stop = (
+        hub.config_of(files).with_lora(config.lora),
+        FolderStore(out / PROGRESS),
+        threading.Event(),
+    )
     ours = fingerprint(config, files, params, examples).encode()
     require(
         store.get("fingerprint") == ours or not list_checkpoints(store),

@@ -17,6 +17,8 @@ from jax.typing import DTypeLike
 
 from swe17_jax.config import OptimizerConfig
 from swe17_jax.distributed.sharding import ways
+from swe17_jax.kernels.delta_rule import CHUNK
+from swe17_jax.model import lora
 from swe17_jax.model.config import ModelConfig, Stack
 from swe17_jax.model.transformer import muon_matrices, param_shapes, param_shardings
 from swe17_jax.train.learner import row_length
@@ -54,13 +56,16 @@ def training_memory(model: ModelConfig, workload: Workload, mesh: AbstractMesh) 
         param_shapes(model),
         param_shardings(model, mesh),
     )
+    frozen, parts = sum(jax.tree.leaves(lora.frozen(model, parts))) // 2, lora.trained(model, parts)
+    matrices = lora.trained(model, muon_matrices(model))
     sizes, is_muon = jax.tree.leaves(parts), workload.optimizer.name == "muon"
-    moments = [1 if matrix and is_muon else 2 for matrix in jax.tree.leaves(muon_matrices(model))]
+    moments = [1 if matrix and is_muon else 2 for matrix in jax.tree.leaves(matrices)]
     held = {
         "masters": sum(sizes),
         "gradient": sum(sizes),
         "optimizer": sum(size * count for size, count in zip(sizes, moments, strict=True)),
     }
+    held |= {"frozen": frozen} if frozen else {}
     rows, length = workload.rows(model)
     batch = rows * _row_bytes(length, model.routing_shape, workload.kept_per_token)
     # Under FSDP, XLA sums a transposed copy of the gradient, for all but the experts.
@@ -106,7 +111,10 @@ def _gradient_temporaries(model: ModelConfig, workload: Workload, mesh: Abstract
 def _product_channels(model: ModelConfig, stack: Stack, tensor: int) -> int:
     """Returns how many numbers a layer's matrix products give on one device, for each token."""
     head = model.head_size + (model.latent.rope_size if model.latent else 0)
-    split = 2 * (model.heads + model.kv_heads) * head
+    split = ((3 if model.gated_attention else 2) * model.heads + 2 * model.kv_heads) * head
+    if stack.recurrent and (r := model.recurrent):
+        # Each chunk has a state, in float32 and again in the working precision, and arrays of its own.
+        split = 4 * r.key_heads * r.key_size + r.value_heads * r.value_size * (8 + 3 * r.key_size // CHUNK)
     if stack.sparse and (experts := model.experts):
         split += experts.active * (2 * experts.size + model.hidden_size) + 2 * experts.shared_size
     else:

@@ -7,6 +7,7 @@ from swe17_jax.agent.chat import Chat
 from swe17_jax.agent.config import AgentConfig
 from swe17_jax.config import RunConfig
 from swe17_jax.errors import InputError, require
+from swe17_jax.model.config import ModelConfig
 from swe17_jax.model.hf import hub
 from swe17_jax.options import Scope, override, settings
 from swe17_jax.protocols import Store
@@ -32,6 +33,11 @@ class StoredRun:
     eval_tasks: list[Task]
     id: str
     fingerprints: dict[str, str]
+
+    @property
+    def model(self) -> ModelConfig:
+        """The model's shape, with the run's adapters if it has any."""
+        return hub.config_of(self.files).with_lora(self.config.lora)
 
     def chat(self, preset: Preset) -> Chat:
         """How the agent talks to the model in this run, with this process's own plug-in."""

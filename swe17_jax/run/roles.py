@@ -23,7 +23,6 @@ from swe17_jax.engine.native.engine import JaxEngine
 from swe17_jax.engine.vllm.engine import VllmEngine
 from swe17_jax.errors import require
 from swe17_jax.model.config import ModelConfig
-from swe17_jax.model.hf.hub import config_of
 from swe17_jax.model.transformer import compute_dtype
 from swe17_jax.options import flatten, override
 from swe17_jax.parallel import usable_cores
@@ -89,7 +88,7 @@ def has_finished(store: Store, steps: int) -> bool:
 
 def make_trainer(store: Store, run: StoredRun, stop: threading.Event) -> Trainer:
     """The training role, on all of this role's devices."""
-    model = config_of(run.files)
+    model = run.model
     method = make_method(run, trainer_mesh(run, run.config.devices))
     experts = model.experts.count if model.experts else 0
     format = GroupFormat(model.vocab_size, run.limits.context, run.id, experts, model.routing_shape)
@@ -100,7 +99,7 @@ def trainer_mesh(run: StoredRun, devices: DeviceConfig) -> Mesh:
     """A mesh of all of this role's devices, on which the run's step should fit."""
     config, dtype = run.config, compute_dtype(run.config.devices.dtype)
     workload = Workload(run.limits.context, config.optimizer, dtype, kept_per_token(config))
-    return mesh_for(config_of(run.files), devices, workload=workload)
+    return mesh_for(run.model, devices, workload=workload)
 
 
 def kept_per_token(config: RunConfig) -> int:
@@ -129,7 +128,7 @@ def make_method(run: StoredRun, mesh: Mesh) -> Method:
     """The run's objective and learner, on a mesh."""
     config, dtype = _for_roles(run.config), compute_dtype(run.config.devices.dtype)
     objective = check_objective(run.fingerprints, config)
-    learner = rl_learner(config, config_of(run.files), run.limits.context, dtype, mesh)
+    learner = rl_learner(config, run.model, run.limits.context, dtype, mesh)
     return Method(config, objective, learner, _step_settings(config, dtype.name, mesh))
 
 
@@ -153,7 +152,7 @@ def _step_settings(config: RunConfig, dtype: str, mesh: Mesh) -> dict[str, Any]:
 
 
 def make_player(
-    files: dict[str, bytes],
+    model: ModelConfig,
     chat: Chat,
     limits: AgentConfig,
     sampling: SamplingConfig,
@@ -164,7 +163,7 @@ def make_player(
     harness: str = "",
 ) -> tuple[Engine, Agent]:
     """An engine, and an agent that samples from it. vLLM servers follow a run only if `store` is given."""
-    model, dtype = config_of(files), compute_dtype(devices.dtype)
+    dtype = compute_dtype(devices.dtype)
     engine: Engine
     if engine_config.kind == "vllm":
         require(world.size() == 1, "a host that drives servers is one process")
@@ -176,8 +175,14 @@ def make_player(
     return engine, Agent(limits, chat, engine, opener, Grader(sandbox), harness)
 
 
-def make_host(store: Store, run: StoredRun, preset: Preset, cache: Cache | None = None) -> Host:
-    """The rollout role."""
+def make_host(
+    store: Store,
+    run: StoredRun,
+    preset: Preset,
+    cache: Cache | None = None,
+    base: dict[str, Any] | None = None,
+) -> Host:
+    """The rollout role. Beside a trainer, it shares that one's frozen `base`."""
     config = _for_roles(run.config)
     chat = run.chat(preset)
     check_plugin(run.fingerprints, config)
@@ -185,9 +190,9 @@ def make_host(store: Store, run: StoredRun, preset: Preset, cache: Cache | None 
     if not (chat.has_tools or config.harness) and chat.environment.tools != tuple(chat.tools):
         say("Warning: with --agent.max_turns=1 the model is offered none of the plug-in's tools")
     if config.harness or (config.plugin and chat.has_tools):  # the trainer may have checked without it
-        fit(run.limits, chat, run.tasks + run.eval_tasks, config_of(run.files).max_positions, config.harness)
+        fit(run.limits, chat, run.tasks + run.eval_tasks, run.model.max_positions, config.harness)
     player = make_player(
-        run.files,
+        run.model,
         chat,
         run.limits,
         config.sampling,
@@ -197,4 +202,4 @@ def make_host(store: Store, run: StoredRun, preset: Preset, cache: Cache | None 
         store,
         config.harness,
     )
-    return _mode(config).host(store, config, run.tasks, run.eval_tasks, *player, cache)
+    return _mode(config).host(store, config, run.tasks, run.eval_tasks, *player, cache, base)

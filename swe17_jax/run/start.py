@@ -45,7 +45,7 @@ def start(
     trainer.restore(initial_params)
     roles = [lambda: trainer.train(profiler.at)]
     if with_host:
-        roles.append(lambda: asyncio.run(make_host(store, stored, preset).serve(stop)))
+        roles.append(lambda: asyncio.run(make_host(store, stored, preset, base=trainer.base).serve(stop)))
     else:
         say(f"Ready for hosts: swe17 rollout --run_dir={shlex.quote(config.run_dir)}")
     with profiler, Monitor(store, config.steps, watch) as monitor:

@@ -4,6 +4,7 @@ import re
 
 RUN = "run.json"
 MODEL = "model"
+BASE = "base.json"
 TRAIN_TASKS = "tasks/train.jsonl"
 EVAL_TASKS = "tasks/eval.jsonl"
 TRAINERS = "trainers"
@@ -53,6 +54,11 @@ def manifest(version: int) -> str:
 def weights(version: int, epoch: int, serial: int) -> str:
     """The folder of one snapshot or delta."""
     return f"{numbered(WEIGHTS, version)}/{epoch:08d}-{serial:08d}"
+
+
+def base(epoch: int) -> str:
+    """The folder of the frozen weights that one trainer stored."""
+    return numbered("base", epoch)
 
 
 def snapshot(version: int, epoch: int, serial: int) -> str:

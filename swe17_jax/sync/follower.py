@@ -2,6 +2,8 @@
 
 import asyncio
 import time
+from collections.abc import Mapping
+from typing import Any
 
 from swe17_jax.distributed import world
 from swe17_jax.distributed.operations import Operation, on_all_processes
@@ -11,6 +13,7 @@ from swe17_jax.protocols import Engine, Store
 from swe17_jax.store import documents, layout
 from swe17_jax.store.pins import Note
 from swe17_jax.store.versions import Manifest
+from swe17_jax.sync.base import read_base
 from swe17_jax.sync.cache import Cache
 from swe17_jax.sync.codec import DeltaError
 from swe17_jax.sync.subscriber import Subscriber
@@ -21,8 +24,17 @@ _REQUESTS_IN_A_ROW = 3  # after that the fault is this host's, and more snapshot
 class Follower:
     """Downloads versions and hands them to an engine."""
 
-    def __init__(self, store: Store, engine: Engine, host: str, cache: Cache | None = None) -> None:
+    def __init__(
+        self,
+        store: Store,
+        engine: Engine,
+        host: str,
+        cache: Cache | None = None,
+        base: Mapping[str, Any] | None = None,
+    ) -> None:
+        """Under LoRA, `base` may be the frozen weights of a trainer in this process, which saves a copy."""
         self._store, self._engine, self._host = store, engine, host
+        self._cache, self._base = cache, base
         self._subscriber = Subscriber(store, cache, needs=engine.needs)
         self._fetch = on_all_processes(Operation.FETCH_WEIGHTS, self._fetch_here)
         self._requests: set[str] = set()  # since it last reached the latest version
@@ -62,7 +74,10 @@ class Follower:
             # With no folder at fault, it is a manifest.
             failure = str(error), next(reversed(subscriber.broken), layout.weights(version, 0, 0))
         if not (failure := world.first_failure(failure, tuple[str, str])):
-            self._engine.stage(subscriber.weights, subscriber.take_changes())
+            if self._base is None:
+                self._base = read_base(self._store, self._engine.needs, self._cache)
+            self._engine.stage({**self._base, **subscriber.weights}, subscriber.take_changes())
+            self._base = {}  # the engine keeps it
         return failure
 
     def _ask_for_a_snapshot(self, error: str, culprit: str) -> None:

@@ -7,6 +7,7 @@ from collections.abc import Callable
 from typing import Any
 
 import jax
+from flax.traverse_util import unflatten_dict
 
 from swe17_jax.distributed import world
 from swe17_jax.errors import require
@@ -15,6 +16,7 @@ from swe17_jax.protocols import Store
 from swe17_jax.recipe.length_penalty import rewards
 from swe17_jax.store import ledger
 from swe17_jax.store.versions import History, Manifest
+from swe17_jax.sync.base import read_base
 from swe17_jax.sync.chunks import PUBLISHED, digest
 from swe17_jax.train import checkpoints
 from swe17_jax.train.step import Method, learn
@@ -54,7 +56,12 @@ def audit(store: Store, from_step: int | None, set_up: Callable[[dict[str, Any]]
     entries = list(ledger.read_ledger(store, first, latest.step))
 
     settings = entries[0].settings if entries else {}
-    method = set_up(settings)
+
+    def with_base(method: Method) -> Method:
+        method.learner.freeze(unflatten_dict(read_base(store, method.learner.needs), sep="/"))
+        return method
+
+    method = with_base(set_up(settings))
     learner = method.learner
     learner.state = checkpoints.restore(store, kept[first], learner.abstract_state)
 
@@ -68,7 +75,7 @@ def audit(store: Store, from_step: int | None, set_up: Callable[[dict[str, Any]]
         for entry in entries:
             if entry.settings != settings:
                 state, settings = learner.state, entry.settings
-                method = set_up(settings)
+                method = with_base(set_up(settings))
                 learner = method.learner
                 learner.state = jax.device_put(
                     state, jax.tree.map(lambda x: x.sharding, learner.abstract_state)

@@ -15,6 +15,7 @@ from jax.typing import ArrayLike
 from swe17_jax.distributed.sharding import mesh_axes, on_each_device, spec
 from swe17_jax.model.config import ModelConfig
 from swe17_jax.model.layer import RESIDUAL
+from swe17_jax.model.lora import joined
 from swe17_jax.model.transformer import Params, Transformer
 from swe17_jax.recipe.objective import LossConfig, Objective, policy_loss
 from swe17_jax.recipe.replay import full_logprobs, kept_logprobs
@@ -36,7 +37,7 @@ _peaks = "attention/{}_max".format
 class TrainState(NamedTuple):
     """Everything that a checkpoint holds on the devices."""
 
-    params: Params  # float32 masters
+    params: Params  # float32 masters; under LoRA, of the adapters alone
     optimizer: optax.OptState
 
 
@@ -116,18 +117,23 @@ def accumulate(
     params: Params,
     grads: Params,
     batch: Batch,
+    frozen: Params | None = None,
     *,
     model: Transformer,
     loss: Loss,
     replay_routing: bool = True,
 ) -> tuple[Params, Metrics]:
-    """Adds the gradient of the batch's summed loss to `grads`, in float32, one micro-batch at a time."""
+    """Adds the gradient of the batch's summed loss to `grads`, in float32, one micro-batch at a time.
+
+    Under LoRA, `params` are the adapters, and `frozen` is the rest of the model.
+    """
 
     def score(hidden_RTD: jax.Array, head_VD: jax.Array, rows: Any) -> tuple[jax.Array, Metrics]:
         value, per_token = loss(hidden_RTD, head_VD, rows)
         return value[None], per_token
 
     def summed(params: Params, rows: Any) -> tuple[jax.Array, Metrics]:
+        params = joined(params, frozen or {})
         routing = rows.routing if replay_routing else None
         output = model.run(params, rows.tokens, rows.positions, ends_BT=rows.ends, routing=routing)
         by_row, by_token = spec(("batch",), rows.tokens.shape[:1]), spec(RESIDUAL, output.hidden.shape)

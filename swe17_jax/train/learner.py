@@ -2,7 +2,7 @@
 
 import functools
 import math
-from collections.abc import Mapping, Sequence
+from collections.abc import Callable, Mapping, Sequence
 from typing import Any
 
 import jax
@@ -14,14 +14,16 @@ from jax.sharding import Mesh
 from jax.typing import DTypeLike
 
 from swe17_jax.config import OptimizerConfig
-from swe17_jax.distributed.sharding import local_spans, sharding, ways
+from swe17_jax.distributed.sharding import local_spans, overlap, sharding, ways
 from swe17_jax.kernels.attention import kernel_for
+from swe17_jax.kernels.delta_rule import CHUNK
+from swe17_jax.model import lora
 from swe17_jax.model.config import ModelConfig
-from swe17_jax.model.hf.checkpoint import put
+from swe17_jax.model.hf.checkpoint import put, put_frozen
 from swe17_jax.model.transformer import (
     Params,
     Transformer,
-    frozen_params,
+    fixed_params,
     muon_matrices,
     param_shapes,
     param_shardings,
@@ -44,17 +46,18 @@ _ONE_PARAMETER_AT_A_TIME = {"xla_cpu_scheduler_type": "CPU_SCHEDULER_TYPE_MEMORY
 def make_optimizer(
     config: OptimizerConfig, model: ModelConfig, mesh: Mesh, schedule: optax.Schedule | None = None
 ) -> optax.GradientTransformation:
-    """Muon or AdamW for this model, with each parameter's role declared and frozen ones left alone."""
-    matrices = jax.tree.map(lambda matrix: matrix and config.name == "muon", muon_matrices(model))
+    """Muon or AdamW for this model, with each parameter's role declared and fixed ones left alone."""
+    trained = functools.partial(lora.trained, model)
+    matrices = jax.tree.map(lambda matrix: matrix and config.name == "muon", trained(muon_matrices(model)))
     return optax.chain(
         muon(
             schedule or config.learning_rate,
             momentum=config.momentum,
             weight_decay=config.weight_decay,
             matrices=matrices,
-            specs=jax.tree.map(lambda place: place.spec, param_shardings(model, mesh)),
+            specs=jax.tree.map(lambda place: place.spec, trained(param_shardings(model, mesh))),
         ),
-        optax.masked(optax.set_to_zero(), frozen_params(model)),
+        optax.masked(optax.set_to_zero(), trained(fixed_params(model))),
     )
 
 
@@ -99,11 +102,23 @@ def row_length(context: int, model: ModelConfig) -> int:
     return max(512 if model.hidden_size >= 512 else 256, -(-context // unit) * unit)
 
 
+def _load(place_one: Callable[[Any, Any], jax.Array], params: Params, places: Params) -> Params:
+    total = sum(math.prod(x.shape) for x in jax.tree.leaves(params))
+    with bar("Loading weights", total, unit="", unit_scale=True, leave=False, delay=5) as progress:
+
+        def load(array: Any, place: jax.sharding.Sharding) -> jax.Array:
+            loaded = place_one(array, place).block_until_ready()
+            progress.update(loaded.size)
+            return loaded
+
+        return jax.tree.map(load, params, places)
+
+
 class Learner:
     """The weights and optimizer state on a mesh, and the compiled programs that train them.
 
-    Call `start`, or assign `state`, first. If a step's kept-sets average more than `kept_per_token` over a
-    row, the gradient is compiled again with twice the room.
+    Call `start`, or assign `state`, first, and under LoRA `freeze` too. If a step's kept-sets average more
+    than `kept_per_token` over a row, the gradient is compiled again with twice the room.
     """
 
     state: TrainState
@@ -125,9 +140,17 @@ class Learner:
         self._mesh, self._routing_shape, platform = mesh, model.routing_shape, mesh.devices.flat[0].platform
         self._row_length, self._kept_per_token = row_length(context, model), kept_per_token
         self._rows = max(1, config.microbatch_tokens // self._row_length) * ways(mesh, "batch")
+        self._unit = CHUNK if model.recurrent else 1
         optimizer = make_optimizer(config, model, mesh, schedule)
 
         shapes, places, everywhere = param_shapes(model), param_shardings(model, mesh), sharding(mesh)
+        self.abstract_frozen = jax.tree.map(
+            lambda x, place: jax.ShapeDtypeStruct(x.shape, lora.FROZEN, sharding=place),
+            lora.frozen(model, shapes),
+            frozen := lora.frozen(model, places),
+        )
+        self.frozen: Params = {}
+        shapes, places = lora.trained(model, shapes), lora.trained(model, places)
         abstract = TrainState(shapes, jax.eval_shape(optimizer.init, shapes))
         # An optimizer's moments have their parameter's path at the end of their own.
         by_path = dict(jax.tree.leaves_with_path(places))
@@ -152,7 +175,7 @@ class Learner:
         self._zeros = jax.jit(lambda: optax.tree.zeros_like(shapes), out_shardings=grads)
         self._accumulate = jax.jit(
             functools.partial(accumulate, model=transformer, loss=loss, replay_routing=replay_routing),
-            in_shardings=(grads, grads, Batch(self._by_row, everywhere, everywhere)),  # type: ignore[arg-type]
+            in_shardings=(grads, grads, Batch(self._by_row, everywhere, everywhere), frozen),  # type: ignore[arg-type]
             out_shardings=(grads, everywhere),
             donate_argnums=1,
             compiler_options=compiler_options(platform),
@@ -173,15 +196,23 @@ class Learner:
 
     def start(self, params: Params) -> None:
         """Sets the weights, from arrays or from files, of which this process reads only its own part."""
-        total = sum(math.prod(x.shape) for x in jax.tree.leaves(params))
-        with bar("Loading weights", total, unit="", unit_scale=True, leave=False, delay=5) as progress:
+        masters = _load(
+            lambda array, place: put(array, place).astype(jnp.float32), params, self._places.params
+        )
+        self.state = self._begin(masters)
 
-            def load(array: Any, place: jax.sharding.Sharding) -> jax.Array:
-                loaded = put(array, place).astype(jnp.float32)
-                progress.update(loaded.size)
-                return loaded
+    def start_adapters(self, seed: int) -> None:
+        """Under LoRA, `start` with adapters that change nothing yet."""
+        self.start(lora.new_adapters(self.abstract_state.params, seed))
 
-            self.state = self._begin(jax.tree.map(load, params, self._places.params))
+    def freeze(self, base: Params) -> None:
+        """Sets the weights that are not trained."""
+        self.frozen = _load(put_frozen, base, jax.tree.map(lambda x: x.sharding, self.abstract_frozen))
+
+    def needs(self, name: str, spans: tuple[range, ...]) -> bool:
+        """Whether this process's devices hold any of that box of a frozen parameter."""
+        x = flatten_dict(self.abstract_frozen, sep="/")[name]
+        return any(all(overlap(spans, held)) for held in local_spans(x.sharding, x.shape).values())
 
     def pack(self, examples: Sequence[Example], sampled_tokens: int) -> Batch:
         """Packs examples into a batch, which holds only the rows of this process's devices."""
@@ -189,7 +220,7 @@ class Learner:
 
     def arrange(self, examples: Sequence[Example], sampled_tokens: int) -> Layout:
         """The first half of `pack`, which needs all the examples: it decides their rows."""
-        return arrange(examples, sampled_tokens, self._row_length)
+        return arrange(examples, sampled_tokens, self._row_length, self._unit)
 
     def own_examples(self, layout: Layout) -> set[int]:
         """The numbers of the examples in this process's rows."""
@@ -219,7 +250,7 @@ class Learner:
         """Traces a step's programs without running them, and returns them by name."""
         state, batch = self.abstract_state, self.abstract_batch()
         with jax.set_mesh(self._mesh):
-            gradient = self._accumulate.trace(state.params, state.params, batch)
+            gradient = self._accumulate.trace(state.params, state.params, batch, self.abstract_frozen)
             sums = gradient.out_info[1]
             return {
                 "gradient": gradient,
@@ -238,7 +269,9 @@ class Learner:
                     lambda x: jax.make_array_from_process_local_data(self._by_row, x, self._global_shape(x)),
                     window.rows,
                 )
-                grads, own = self._accumulate(self.state.params, grads, window._replace(rows=rows))
+                grads, own = self._accumulate(
+                    self.state.params, grads, window._replace(rows=rows), self.frozen
+                )
                 # This waits, so that one window at a time is on the devices.
                 sums.append(jax.device_get(own))
         return grads, functools.reduce(functools.partial(combine, xp=np), sums)
@@ -255,7 +288,7 @@ class Learner:
 
     @property
     def masters(self) -> dict[str, jax.Array]:
-        """The float32 weights, by their slash-separated names."""
+        """The float32 weights that are trained, by their slash-separated names."""
         return flatten_dict(self.state.params, sep="/")
 
     def weights(self) -> Weights:

@@ -3,6 +3,9 @@
 import dataclasses
 import threading
 from collections.abc import Callable
+from typing import Any
+
+from flax.traverse_util import flatten_dict, unflatten_dict
 
 from swe17_jax.distributed.operations import Operation, follow, on_all_processes
 from swe17_jax.errors import require
@@ -15,6 +18,7 @@ from swe17_jax.store.done import is_done
 from swe17_jax.store.heartbeat import FINISHED, STOPPED, Periodic, TrainerStatus, heartbeat
 from swe17_jax.store.pins import pin, unpin
 from swe17_jax.store.results import read_run
+from swe17_jax.sync.base import has_base, read_base, write_base
 from swe17_jax.sync.publisher import Publisher
 from swe17_jax.train.checkpoints import Checkpoints, list_checkpoints
 from swe17_jax.train.chooser import Chooser, NoSignal, Solved
@@ -45,12 +49,17 @@ class Trainer:
         Of several processes, only the leader returns.
         """
         steps, learner, history = self._steps, self._method.learner, self._publisher.history
+        if learner.abstract_frozen:
+            self._restore_base(initial_params)
         restored = self._checkpoints.restore_latest(learner.abstract_state)
         if restored:
             checkpoint, learner.state = restored
             steps.taken, steps.budgets = checkpoint.step, dict(checkpoint.budgets)
         else:
-            learner.start(initial_params())
+            if learner.frozen:
+                learner.start_adapters(self._config.seed)
+            else:
+                learner.start(initial_params())
             self._checkpoints.save(0, learner.state, steps.budgets)
         follow()
 
@@ -70,6 +79,19 @@ class Trainer:
         steps.chooser = self._chooser_type(
             self._store, history, self._config, self._format, steps.recorded, steps.budgets
         )
+
+    @property
+    def base(self) -> dict[str, Any]:
+        """Under LoRA, the frozen weights on the devices, by name."""
+        return flatten_dict(self._method.learner.frozen, sep="/")
+
+    def _restore_base(self, initial_params: Callable[[], Params]) -> None:
+        learner = self._method.learner
+        if not has_base(self._store):
+            learner.freeze(initial_params())
+            if write_base(self._store, self._epoch.number, self.base):
+                return
+        learner.freeze(unflatten_dict(read_base(self._store, learner.needs), sep="/"))
 
     def train(self, at: Callable[[int], None] = lambda step: None) -> None:
         """Runs until the last step is evaluated, or `stop` is set. Either way it leaves a checkpoint.

@@ -3,6 +3,9 @@
 A row is a forest in depth-first order: sequences that begin alike, such as a group's episodes, share the
 tokens that they have in common, and a token sees exactly its ancestors. So a prompt costs one forward
 pass a group, not one an episode.
+
+A model with recurrent layers passes its state on a chunk at a time. For it, sequences begin and branch only at
+multiples of a `unit`, which is that chunk's size.
 """
 
 import dataclasses
@@ -101,8 +104,8 @@ def _window(length: int) -> int:
 
 
 class _Row:
-    def __init__(self, length: int, examples: Sequence[Example]) -> None:
-        self._length = length
+    def __init__(self, length: int, unit: int, examples: Sequence[Example]) -> None:
+        self._length, self._unit = length, unit
         self.tokens, self.positions = np.zeros(length, np.int32), np.full(length, -1, np.int32)
         self.ends = np.arange(1, length + 1, dtype=np.int32)
         self.examples: list[Example] = []
@@ -128,16 +131,19 @@ class _Row:
         """Adds the example if it fits."""
         context = example.inputs
         shared = self._shared(example, context)
-        used, targets = self._used + len(context) - shared, self._targets + len(example.positions)
+        start = self._used
+        if shared < len(context):
+            shared, start = shared - shared % self._unit, start + -start % self._unit
+        used, targets = start + len(context) - shared, self._targets + len(example.positions)
         if max(used, targets) > self._length:
             return False
-        new = np.arange(self._used, used, dtype=np.int32)
+        new = np.arange(start, used, dtype=np.int32)
         self.tokens[new], self.positions[new] = context[shared:], np.arange(shared, len(context))
         if len(new):
             self._path = np.concatenate([self._path[:shared], new])
             self.ends[self._path], self._last = used, example
             if example.routing is not None:
-                self.routing.append((self._used, example.routing[shared : len(context)]))
+                self.routing.append((start, example.routing[shared : len(context)]))
         self.examples.append(example)
         self.sources.append(self._path[example.positions - 1])
         self._used, self._targets = used, targets
@@ -166,13 +172,14 @@ class Layout:
     rows: list[list[int]]  # the examples' numbers, in the order in which they are added
     most_entries: int  # of kept-sets in one row
     sampled_tokens: int
+    unit: int = 1
 
     def own_rows(self, rows_per_microbatch: int, own: Sequence[int]) -> list[list[int]]:
         """The rows at the places `own` of each micro-batch."""
         return [row for number, row in enumerate(self.rows) if number % rows_per_microbatch in own]
 
 
-def arrange(examples: Sequence[Example], sampled_tokens: int, length: int) -> Layout:
+def arrange(examples: Sequence[Example], sampled_tokens: int, length: int, unit: int = 1) -> Layout:
     """Decides which examples share each row of `length` tokens."""
     trained = [number for number, example in enumerate(examples) if len(example.positions)]
     rows: list[tuple[_Row, list[int]]] = []
@@ -186,9 +193,9 @@ def arrange(examples: Sequence[Example], sampled_tokens: int, length: int) -> La
                 numbers.append(number)
                 break
         else:
-            rows.append((_Row(length, [example]), [number]))
+            rows.append((_Row(length, unit, [example]), [number]))
     most_entries = max((sum(len(example.kept_ids) for example in row.examples) for row, _ in rows), default=0)
-    return Layout([numbers for _, numbers in rows], most_entries, sampled_tokens)
+    return Layout([numbers for _, numbers in rows], most_entries, sampled_tokens, unit)
 
 
 def pack(
@@ -217,7 +224,10 @@ def fill(
     count = -(-len(layout.rows) // rows_per_microbatch)
     shape = (max(count + -count % _window(length), _window(length)), len(own))
     entries = _bucket(layout.most_entries, kept_per_token * length)
-    rows = [_Row(length, [examples[n] for n in row]) for row in layout.own_rows(rows_per_microbatch, own)]
+    rows = [
+        _Row(length, layout.unit, [examples[n] for n in row])
+        for row in layout.own_rows(rows_per_microbatch, own)
+    ]
 
     def lay(
         parts: list[list[np.ndarray]], padding: int, width: int = length, dtype: type = np.int32

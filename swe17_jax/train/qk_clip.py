@@ -14,6 +14,7 @@ def check_clippable(model: ModelConfig, limit: float) -> None:
         not (limit and model.qk_norm),
         "optimizer.qk_clip has no effect on a model that normalises its queries and keys, as Qwen3 does",
     )
+    require(not (limit and model.lora.rank), "optimizer.qk_clip rescales weights that --lora.rank freezes")
 
 
 def clip_logits(model: ModelConfig, params: Params, peaks: dict[str, jax.Array], limit: float) -> Params:

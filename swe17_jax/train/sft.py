@@ -6,6 +6,7 @@ import threading
 import time
 from collections.abc import Iterator, Sequence
 
+import jax
 import numpy as np
 import optax
 from flax.traverse_util import unflatten_dict
@@ -15,6 +16,7 @@ from jax.typing import DTypeLike
 from swe17_jax.config import OptimizerConfig
 from swe17_jax.errors import Error
 from swe17_jax.model.config import ModelConfig
+from swe17_jax.model.lora import joined
 from swe17_jax.model.transformer import Params
 from swe17_jax.progress import bar, say
 from swe17_jax.protocols import Store
@@ -91,7 +93,11 @@ def fine_tune(
     context = max(len(example.tokens) for example in examples)
     learner = Learner(optimizer, model, sft_loss, context, dtype, mesh, schedule)
     losses = kept.restore(learner) if kept else []
-    if not losses:
+    if model.lora.rank:
+        learner.freeze(params)
+    if not losses and model.lora.rank:
+        learner.start_adapters(seed)
+    elif not losses:
         learner.start(params)
     stream = itertools.islice(_shuffled(examples, seed), len(losses) * batch_size, None)
     with bar("SFT", steps, initial=len(losses), unit="step") as progress:
@@ -106,4 +112,4 @@ def fine_tune(
             losses.append(loss)
             if kept and not kept.record(step, loss, learner):
                 break
-    return unflatten_dict(learner.weights(), sep="/"), losses
+    return joined(jax.device_get(learner.frozen), unflatten_dict(learner.weights(), sep="/")), losses

@@ -16,10 +16,20 @@ from swe17_jax.model import load_model
 from swe17_jax.model.hf import export
 from swe17_jax.model.hf.export import write_model
 from swe17_jax.model.hf.hub import Model, config_of, read_files
-from swe17_jax.model.kv_cache import Cache
+from swe17_jax.model.kv_cache import Cache, Cells
 from swe17_jax.model.transformer import Transformer, to_logits
 from swe17_jax.tokenizer.text import Tokenizer
-from tests.support.checkpoints import KIMI, QWEN3_MOE, SIZES, SMOLLM2, large_weights, settings, smollm2_files
+from tests.support.checkpoints import (
+    KIMI,
+    QWEN3_5,
+    QWEN3_5_MOE,
+    QWEN3_MOE,
+    SIZES,
+    SMOLLM2,
+    large_weights,
+    settings,
+    smollm2_files,
+)
 from tests.support.groups import one_device
 
 torch = pytest.importorskip("torch")
@@ -64,6 +74,8 @@ CHECKPOINTS = {
     "qwen3-moe": QWEN3_MOE,
     "qwen3-moe-mixed": QWEN3_MOE
     | {"num_hidden_layers": 6, "decoder_sparse_step": 2, "mlp_only_layers": [3], "norm_topk_prob": False},
+    "qwen3.5": QWEN3_5 | {"tie_word_embeddings": True, "attention_bias": True},
+    "qwen3.5-moe": QWEN3_5_MOE | {"num_hidden_layers": 6, "layer_types": None, "full_attention_interval": 3},
 }
 
 
@@ -90,11 +102,11 @@ def cached_logits(model, prompt=200, steps=40):
     @jax.jit
     def feed(params, cache, tokens, end):
         runs = Runs(jnp.full(2, tokens.shape[1]), jnp.full(2, end), jnp.array(table))
-        cache, positions = cache.during(runs, tokens.size)
+        cache, positions = cache.during(runs, tokens.size, Cells(jnp.array([2, 0]), jnp.array([2, 0]), None))
         output = Transformer(model.config).run(params, tokens.reshape(-1, 1), positions[:, None], cache=cache)
         return output.cache.after(), to_logits(params, output.hidden).reshape(*tokens.shape, -1)
 
-    cache, columns = Cache.abstract(model.config, 30, 16, "float32", one_device(), "cpu").zeros(), []
+    cache, columns = Cache.abstract(model.config, 30, 16, "float32", one_device(), "cpu", 3).zeros(), []
     with jax.set_mesh(one_device()):
         for start, end in itertools.pairwise([0, *range(prompt, prompt + steps + 1)]):
             cache, logits = feed(model.params, cache, TOKENS[:, start:end], end)

@@ -10,7 +10,7 @@ import tokenizers
 from tokenizers import decoders, models, normalizers, pre_tokenizers
 
 from swe17_jax.errors import InputError
-from swe17_jax.model.config import read_config
+from swe17_jax.model.config import LoraConfig, read_config
 from swe17_jax.model.hf.export import write_model
 from swe17_jax.model.hf.hub import Model, read_files
 from swe17_jax.model.transformer import param_shapes
@@ -63,6 +63,29 @@ QWEN3_MOE = {
     "moe_intermediate_size": 16,
     "norm_topk_prob": True,
 }
+QWEN3_5 = {
+    "model_type": "qwen3_5_text",
+    "num_hidden_layers": 4,
+    "layer_types": ["linear_attention", "full_attention"] * 2,
+    "head_dim": 16,
+    "linear_num_key_heads": 2,
+    "linear_num_value_heads": 4,
+    "linear_key_head_dim": 8,
+    "linear_value_head_dim": 12,
+    "rope_parameters": {
+        "rope_type": "default",
+        "rope_theta": 1e4,
+        "partial_rotary_factor": 0.5,
+        "mrope_section": [2, 1, 1],
+    },
+}
+QWEN3_5_MOE = QWEN3_5 | {
+    "model_type": "qwen3_5_moe_text",
+    "num_experts": 8,
+    "num_experts_per_tok": 2,
+    "moe_intermediate_size": 16,
+    "shared_expert_intermediate_size": 24,
+}
 
 CHATML = (
     "{% for m in messages %}<|im_start|>{{ m.role }}\n{{ m.content }}<|im_end|>\n{% endfor %}"
@@ -87,6 +110,10 @@ SMALL_KIMI |= {"hidden_size": 256, "moe_intermediate_size": 256, "vocab_size": 1
 def large_weights(rng, name, shape):
     """At the usual initialisation attention is flat, norms are 1 and biases 0, and mistakes in them hide."""
     noise = rng.standard_normal(shape, np.float32)
+    if name.endswith(("A_log", "decay_log_rate")):  # so that a state lasts for several chunks
+        return noise - 5
+    if name.endswith("_lora_b"):
+        return noise / 32
     if "norm" in name:
         return 1 + 0.3 * noise
     return 0.5 * noise if "bias" in name else noise * (2 / shape[-1] ** 0.5)
@@ -97,9 +124,9 @@ def _shapes(config):
     return param_shapes(config)
 
 
-def tiny_model(seed=0, **changes):
-    """A random model whose parameters are NumPy arrays."""
-    config, rng = read_config(settings(**changes)), np.random.default_rng(seed)
+def tiny_model(seed=0, rank=0, **changes):
+    """A random model whose parameters are NumPy arrays. With a `rank`, it has adapters."""
+    config, rng = read_config(settings(**changes)).with_lora(LoraConfig(rank)), np.random.default_rng(seed)
     params = jax.tree.map_with_path(
         lambda path, x: large_weights(rng, path[-1].key, x.shape), _shapes(config)
     )

@@ -42,7 +42,8 @@ class JaxEngine:
         serving: bool = False,
     ) -> None:
         self._model, self._length, self._serving = model, length, serving
-        self.sizes = Sizes.of(config, length, ways(mesh, "batch"), mesh.devices.flat[0].platform)
+        platform = mesh.devices.flat[0].platform
+        self.sizes = Sizes.of(config, length, ways(mesh, "batch"), platform, bool(model.recurrent))
         self._decoder = Decoder(model, sampling, self.sizes, dtype, mesh, serving)
         self._shards = Shards(self.sizes, model.routing_shape, serving)
         self._version: int | None = None

@@ -10,6 +10,8 @@ import dataclasses
 import numpy as np
 import xxhash
 
+NO_CELL = -1
+
 
 @dataclasses.dataclass(eq=False)
 class Context:
@@ -20,6 +22,10 @@ class Context:
     fed: int = 0  # how many of the tokens have been through the model
     pages: list[int] = dataclasses.field(default_factory=list)
     names: list[bytes] = dataclasses.field(default_factory=list)  # of its first pages, which are full
+    # Only for a model with recurrent layers:
+    cell: int = NO_CELL  # holds the state after the `fed` tokens
+    stops: list[int] = dataclasses.field(default_factory=list)  # positions whose states are to be kept
+    seen: int = 0  # may be past `fed`, by accepted drafts that the state has yet to take in
 
 
 class PagePool:
@@ -45,8 +51,18 @@ class PagePool:
         """The number of pages that no context holds."""
         return len(self._free) + len(self._cached)
 
-    def open(self, tokens: np.ndarray) -> Context:
+    def begin_pass(self) -> None:
+        """Is called before each pass is planned."""
+
+    def claim_cell(self, context: Context) -> bool:
+        """Readies a context to be fed. Pages alone need nothing for that."""
+        return True
+
+    def open(self, tokens: np.ndarray) -> Context | None:
         """Starts a context with the cached full pages of its prefix. Its last token is left to feed."""
+        return self._open(tokens)
+
+    def _open(self, tokens: np.ndarray) -> Context:
         context = Context(tokens, self._epoch)
         while (end := context.fed + self._size) < len(tokens):
             name = self._name(context, end)
@@ -123,7 +139,7 @@ class PagePool:
 
     def routing(self, context: Context, start: int) -> np.ndarray:
         """Returns the experts of the tokens that have been fed, from position `start`."""
-        return self._routing[self._places(context, start, context.fed)]
+        return self._routing[self._places(context, start, max(context.fed, context.seen))]
 
     def _places(self, context: Context, start: int, end: int) -> tuple[np.ndarray, np.ndarray]:
         first = start // self._size

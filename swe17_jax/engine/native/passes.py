@@ -20,6 +20,7 @@ class Run(NamedTuple):
     seed: int
     room: int  # the positions that may be written, if the pass is repeated
     sampling: tuple[float, float]  # its request's
+    cells: tuple[int, int]  # with recurrent layers: where its state is read, or -1 for none, and written
 
 
 class Pass(NamedTuple):
@@ -49,9 +50,12 @@ class Sizes:
     draft_tokens: int
     widths: tuple[int, ...]  # the numbers of tokens that a pass can have, rising: a compiled program each
     cheap_width: int  # up to this, a pass's time goes to reading the weights, so padding costs little
+    cells: int = 0  # for the states of a model with recurrent layers
 
     @classmethod
-    def of(cls, config: EngineConfig, length: int, shards: int, platform: str) -> "Sizes":
+    def of(
+        cls, config: EngineConfig, length: int, shards: int, platform: str, recurrent: bool = False
+    ) -> "Sizes":
         """Works out the sizes for contexts of up to `length` tokens."""
         slots = -(-config.slots // shards)
         # Large pages are read faster, and small ones are shared more often and waste less.
@@ -80,10 +84,11 @@ class Sizes:
             page_size,
             pages,
             context_pages,
-            config.steps_per_call,
+            1 if recurrent else config.steps_per_call,  # a state cannot drop what it took in after a stop
             config.draft_tokens,
             tuple(sorted(set(widths))),
             cheap,
+            2 * slots + -(-slots // 2) if recurrent else 0,  # for the episodes in play, and their prefixes
         )
 
     @property

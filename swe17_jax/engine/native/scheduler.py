@@ -16,6 +16,7 @@ from swe17_jax.engine.native import drafts
 from swe17_jax.engine.native.job import Job
 from swe17_jax.engine.native.pages import Context, PagePool
 from swe17_jax.engine.native.passes import Pass, Result, Run, Sizes
+from swe17_jax.engine.native.states import RecurrentPool
 from swe17_jax.recipe.sampling import Draw
 
 
@@ -24,7 +25,8 @@ class Scheduler:
 
     def __init__(self, sizes: Sizes, routing_shape: tuple[int, ...], serving: bool = False) -> None:
         self._sizes, self._serving = sizes, serving
-        self._pool = PagePool(sizes.pages, sizes.page_size, routing_shape)
+        pages = sizes.pages, sizes.page_size, routing_shape
+        self._pool = RecurrentPool(*pages, sizes.cells) if sizes.cells else PagePool(*pages)
         self._queue: list[Job] = []
         self._running: dict[Job, Context] = {}  # the oldest first
         self._waiting: dict[Hashable, Context] = {}  # by the requests' name for them, the oldest first
@@ -81,12 +83,13 @@ class Scheduler:
     def plan(self, budget: int) -> Pass:
         """Chooses up to `budget` tokens for the next pass, and gives them pages."""
         self._free_released()
+        self._pool.begin_pass()
         self._runs, self._copies = {}, []
         for job in list(self._running):
             while job in self._running and not self._reserve(job, self._running[job], evict=True):
                 self._preempt(next(reversed(self._running)))
-        for job in self._running:
-            budget -= self._feed(job, budget)
+        for later, job in zip(reversed(range(len(self._running))), self._running, strict=True):
+            budget -= self._feed(job, budget - later)
         for job in self._next_in_queue():
             if not budget or not self._admit(job):
                 break
@@ -158,7 +161,8 @@ class Scheduler:
             context.tokens, job.routed = job.tokens, job.routed if job.routing else context.fed
         else:
             self._close(name)
-            context = self._pool.open(job.tokens)
+            if not (context := self._pool.open(job.tokens)):
+                return False
             source = self._pool.borrow_last_page(context)
             # Evicting for a newcomer makes work, which is worth it only if the devices are short of work.
             if not self._reserve(job, context, evict=2 * len(self._running) < self._sizes.slots):
@@ -180,11 +184,14 @@ class Scheduler:
     def _feed(self, job: Job, budget: int) -> int:
         """Adds a run of the tokens that the job has yet to feed. Returns their number."""
         context = self._running[job]
-        end = min(len(context.tokens), context.fed + budget)
+        end = min(len(context.tokens), context.fed + budget, *context.stops[:1])
         tokens, draws = context.tokens[context.fed : end].tolist(), int(end == len(context.tokens))
-        request = job.request
+        request, source = job.request, context.cell
+        while not self._pool.claim_cell(context):
+            self._close(next(iter(self._waiting)))
+        room, cells = self._room(job), (source, context.cell)
         self._runs[job] = Run(
-            tokens, context.fed, context.pages, draws, request.seed, self._room(job), request.sampling
+            tokens, context.fed, context.pages, draws, request.seed, room, request.sampling, cells
         )
         self._pool.publish(context, end, len(request.prompt))
         return len(tokens)
@@ -192,7 +199,7 @@ class Scheduler:
     def _add_draft(self, job: Job, budget: int) -> int:
         """Extends the job's run by as much of its draft as fits. Returns the number of tokens added."""
         run, draft = self._runs[job], job.draft[:budget]
-        if not (draft and self._pool.grow(self._running[job], len(job.tokens) + len(draft))):
+        if not (draft and run.draws and self._pool.grow(self._running[job], len(job.tokens) + len(draft))):
             return 0
         self._runs[job] = run._replace(tokens=run.tokens + draft, draws=1 + len(draft))
         return len(draft)
@@ -212,13 +219,15 @@ class Scheduler:
             if job.remaining:
                 job.add(Draw(*(x[number] for x in draws)), version)
         context.tokens, context.fed = job.tokens, len(job.tokens) - 1
+        if self._sizes.cells:  # a state takes in no draft, so the accepted tokens are fed again
+            context.seen, context.fed = context.fed, run.start + len(run.tokens) - len(draft)
         job.draft = drafts.propose(job.tokens, min(self._sizes.draft_tokens, job.remaining - 1))
 
     def _stop(self, job: Job) -> Context:
         """Takes a job out of its slot. Its tokens keep the experts that they chose first."""
         context = self._running.pop(job)
         job.routing.append(self._pool.routing(context, job.routed))
-        job.routed, job.draft = max(job.routed, context.fed), []
+        job.routed, job.draft, context.seen = max(job.routed, context.fed, context.seen), [], 0
         return context
 
     def _preempt(self, job: Job) -> None:

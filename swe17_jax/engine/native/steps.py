@@ -18,7 +18,7 @@ from swe17_jax.engine.native.passes import Pass, Result, Sizes
 from swe17_jax.engine.native.weights import DeviceWeights
 from swe17_jax.kernels.paged_attention import Runs
 from swe17_jax.model.config import ModelConfig
-from swe17_jax.model.kv_cache import BY_SHARD, Cache
+from swe17_jax.model.kv_cache import BY_SHARD, Cache, Cells
 from swe17_jax.model.transformer import Params, Transformer, to_logits
 from swe17_jax.recipe.sampling import Draw, SamplingConfig, draw, draw_each
 
@@ -30,6 +30,7 @@ class _Batch(NamedTuple):
 
     tokens_B: Any
     runs: Runs
+    cells: Cells | None
     room_R: Any
     drawn_D: Any  # the token after which each draw is made, by its index in its shard
     seeds_D2: Any
@@ -41,7 +42,8 @@ def _pack(parts: Sequence[Pass], sizes: Sizes, width: int, serving: bool = False
     runs, draws = (sizes.shards, min(width, sizes.slots)), (sizes.shards, sizes.draws_in(width))
     tokens = np.zeros((sizes.shards, width), np.int32)
     table = np.zeros((*runs, sizes.context_pages), np.int32)
-    counts, lengths, room = np.zeros((3, *runs), np.int32)
+    counts, lengths, room, guessed = np.zeros((4, *runs), np.int32)
+    sources, targets = np.full((2, *runs), -1, np.int32)
     drawn, seeds = np.zeros(draws, np.int32), np.zeros(draws, "<u8")
     sampling = np.full((*draws, 2), 0.5, np.float32)  # padding must not ask for the whole vocabulary
     for shard, part in enumerate(parts):
@@ -50,6 +52,7 @@ def _pack(parts: Sequence[Pass], sizes: Sizes, width: int, serving: bool = False
             size, at = len(run.tokens), (shard, number)
             tokens[shard, end : end + size] = run.tokens
             counts[at], lengths[at], room[at] = size, run.start + size, run.room
+            (sources[at], targets[at]), guessed[at] = run.cells, max(run.draws - 1, 0)
             table[at][: len(run.pages)] = run.pages
             end += size
             drawn[shard, made : made + run.draws] = range(end - run.draws, end)
@@ -58,7 +61,16 @@ def _pack(parts: Sequence[Pass], sizes: Sizes, width: int, serving: bool = False
             made += run.draws
     packed = Runs(counts.ravel(), lengths.ravel(), table.reshape(-1, sizes.context_pages))  # type: ignore[arg-type]
     seeds_D2, sampling_D2 = seeds.view("<u4").reshape(-1, 2), sampling.reshape(-1, 2) if serving else None
-    return _Batch(tokens.ravel(), packed, room.ravel(), drawn.ravel(), seeds_D2, sampling_D2)
+    cells = Cells(sources.ravel(), targets.ravel(), guessed.ravel() if sizes.draft_tokens else None)
+    return _Batch(
+        tokens.ravel(),
+        packed,
+        cells if sizes.cells else None,
+        room.ravel(),
+        drawn.ravel(),
+        seeds_D2,
+        sampling_D2,
+    )
 
 
 def _sample(sampling: SamplingConfig, logits_DV: jax.Array, batch: _Batch, at_D: jax.Array) -> Draw:
@@ -94,14 +106,16 @@ def _step(
     With several steps, every run must be one token. Each step then feeds the tokens that the last one drew.
     """
     pick = on_each_device(lambda x, index: x[index], BY_SHARD, BY_SHARD)
+    # Frozen weights are held in bfloat16, whatever is computed in.
+    transformer = Transformer(model, dtype=cache.pages[0].dtype if model.lora.rank else None)
 
     def step(carry: tuple[Cache, jax.Array], number: jax.Array) -> tuple[tuple[Cache, jax.Array], Any]:
         cache, tokens_B = carry
         lengths_R = batch.runs.lengths_R
         if steps > 1:  # a run that is past its end rewrites a position that nothing reads
             lengths_R = jnp.minimum(lengths_R + number, batch.room_R)
-        cache, positions_B = cache.during(batch.runs._replace(lengths_R=lengths_R), width)
-        output = Transformer(model).run(params, tokens_B[:, None], positions_B[:, None], cache=cache)
+        cache, positions_B = cache.during(batch.runs._replace(lengths_R=lengths_R), width, batch.cells)
+        output = transformer.run(params, tokens_B[:, None], positions_B[:, None], cache=cache)
         assert output.cache
         logits_DV = to_logits(params, pick(output.hidden[:, 0], batch.drawn_D))
         draws = _sample(sampling, logits_DV, batch, pick(positions_B, batch.drawn_D))
@@ -122,7 +136,7 @@ def abstract_cache(
     model: ModelConfig, sizes: Sizes, dtype: DTypeLike, mesh: Mesh | AbstractMesh, platform: str
 ) -> Cache:
     """The shape, dtype and sharding of the engine's cache."""
-    return Cache.abstract(model, sizes.pages, sizes.page_size, dtype, mesh, platform)
+    return Cache.abstract(model, sizes.pages, sizes.page_size, dtype, mesh, platform, sizes.cells)
 
 
 def trace(
@@ -159,7 +173,7 @@ class Decoder:
 
     def clear(self) -> None:
         """Empties the cache. A failed step may have consumed it, or left NaNs that no mask hides."""
-        for array in self._cache.pages:
+        for array in jax.tree.leaves(self._cache):
             array.delete()
         self._cache = self._layout.zeros()
 

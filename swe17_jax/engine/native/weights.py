@@ -6,6 +6,7 @@ Each device's part is updated by itself, so a process needs only its own slices,
 import functools
 import math
 from collections.abc import Callable, Iterator, Mapping, Sequence
+from typing import Any
 
 import jax
 import jax.numpy as jnp
@@ -17,7 +18,8 @@ from jax.typing import DTypeLike
 from swe17_jax.distributed.sharding import local_spans, overlap
 from swe17_jax.errors import require
 from swe17_jax.model.config import ModelConfig
-from swe17_jax.model.hf.checkpoint import put
+from swe17_jax.model.hf.checkpoint import put, put_frozen
+from swe17_jax.model.lora import FROZEN, is_frozen
 from swe17_jax.model.transformer import Params, param_shapes, param_shardings
 from swe17_jax.parallel import in_threads, usable_cores
 from swe17_jax.records import WeightChange
@@ -43,19 +45,25 @@ def _scatter(part: jax.Array, places: jax.Array, values: jax.Array) -> jax.Array
 
 def abstract_weights(model: ModelConfig, dtype: DTypeLike, mesh: Mesh | AbstractMesh) -> Params:
     """The shape, dtype and sharding of each of the engine's parameters."""
-    return jax.tree.map(
-        lambda x, place: jax.ShapeDtypeStruct(x.shape, dtype, sharding=place),
-        param_shapes(model),
-        param_shardings(model, mesh),
-    )
+
+    def describe(path: Any, x: Any, place: jax.sharding.Sharding) -> jax.ShapeDtypeStruct:
+        return jax.ShapeDtypeStruct(
+            x.shape, FROZEN if is_frozen(model, path[-1].key) else dtype, sharding=place
+        )
+
+    return jax.tree.map_with_path(describe, param_shapes(model), param_shardings(model, mesh))
 
 
 class DeviceWeights:
-    """The parameters on the devices. An update replaces an array, or scatters its few changes into it."""
+    """The parameters on the devices. An update replaces an array, or scatters its few changes into it.
+
+    Under LoRA, the first update brings the frozen weights too, and the others only the adapters.
+    """
 
     def __init__(self, model: ModelConfig, dtype: DTypeLike, mesh: Mesh) -> None:
         self._specs = flatten_dict(abstract_weights(model, dtype, mesh), sep="/")
         self._spans = {name: local_spans(x.sharding, x.shape) for name, x in self._specs.items()}
+        self._frozen = {name for name in self._specs if is_frozen(model, name)}
         self._arrays: dict[str, jax.Array] = {}
         # On a CPU, XLA widens all of a bfloat16 array for each scatter, which is slower than replacing it.
         self._can_patch = mesh.devices.flat[0].platform != "cpu" or np.dtype(dtype) != jnp.bfloat16
@@ -73,13 +81,16 @@ class DeviceWeights:
         self, weights: Mapping[str, np.ndarray], changes: Sequence[WeightChange] | None
     ) -> Callable[[], None]:
         """Prepares an update while the devices decode. Returns a function that applies it."""
+        frozen = self._frozen - self._arrays.keys()
         for name, spec in self._specs.items():
+            if name in self._frozen - frozen:
+                continue
             require(
                 name in weights and weights[name].shape == spec.shape,
                 f"the weights lack {name} of shape {spec.shape}",
             )
         if changes is None:
-            whole = set(self._specs)
+            whole = self._specs.keys() - self._frozen
         else:
             whole = {change.name for change in changes if change.offsets is None or not self._can_patch}
         sparse: dict[str, list[WeightChange]] = {}
@@ -92,6 +103,8 @@ class DeviceWeights:
         patches = dict(zip(sparse, batches, strict=True))
 
         def apply() -> None:
+            for name in sorted(frozen):
+                self._arrays[name] = put_frozen(weights[name], self._specs[name].sharding)
             # One parameter at a time, so the device never holds two copies of the model.
             for name in sorted(whole | patches.keys()):
                 spec, parts, first = self._specs[name], self._parts(name), name not in self._arrays

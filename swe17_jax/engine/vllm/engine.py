@@ -14,6 +14,7 @@ from swe17_jax.engine.vllm.client import GENERATE, Client, Unavailable
 from swe17_jax.engine.vllm.probe import Offers, Probe
 from swe17_jax.errors import Error, require
 from swe17_jax.model.config import ModelConfig
+from swe17_jax.model.lora import is_frozen
 from swe17_jax.progress import say, say_once
 from swe17_jax.protocols import Store
 from swe17_jax.recipe.sampling import SamplingConfig
@@ -85,7 +86,8 @@ class VllmEngine:
 
     def stage(self, weights: Mapping[str, np.ndarray], changes: Sequence[WeightChange] | None = None) -> None:
         """Keeps the weights for the comparison. A server gets its own from `swe17 export --follow`."""
-        self._staged = weights if self._config.compare else None
+        base = {name: x for name, x in (self._staged or {}).items() if is_frozen(self._model, name)}
+        self._staged = {**base, **weights} if self._config.compare else None
 
     async def switch(self, version: int) -> float:
         """Brings the servers to a version. Returns the longest that any was paused."""

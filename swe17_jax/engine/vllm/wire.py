@@ -166,5 +166,5 @@ def _routing(encoded: str | None, count: int, model: ModelConfig) -> np.ndarray:
         raise Unusable("sent routing that is not an array") from None
     if routed.shape != (expected := (count, model.layers, model.experts.active)):
         raise Unusable(f"sent routing of shape {routed.shape}, not {expected}")
-    layers = [stack.first + i for stack in model.stacks if stack.sparse for i in range(stack.length)]
+    layers = list(model.experts.layers) if model.experts else []
     return np.sort(routed[:, layers], -1).astype(np.int16)

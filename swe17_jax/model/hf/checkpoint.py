@@ -17,11 +17,12 @@ from swe17_jax.errors import require
 from swe17_jax.model.config import ModelConfig
 from swe17_jax.model.hf.names import ROUTER_BIAS, Source, sources
 from swe17_jax.model.hf.shards import Shards
+from swe17_jax.model.lora import FROZEN
 from swe17_jax.model.moe import BIAS_TERMS
 from swe17_jax.model.transformer import Params, param_shapes
 from swe17_jax.parallel import in_threads
 
-_UNUSED = re.compile(r"(model\.)?(vision_tower|mm_projector)\.|.*rotary_emb\.inv_freq$")
+_UNUSED = re.compile(r"(model\.)?(vision_tower|visual|mm_projector|mtp)\.|.*rotary_emb\.inv_freq$")
 _READERS = 8
 
 
@@ -51,6 +52,13 @@ def put(array: Any, place: Sharding) -> jax.Array:
         piece = np.asarray(array[tuple(slice(span.start, span.stop) for span in spans)])
         pieces += [jax.device_put(piece, device).block_until_ready() for device in devices]
     return jax.make_array_from_single_device_arrays(array.shape, place, pieces)
+
+
+def put_frozen(array: Any, place: Sharding) -> jax.Array:
+    """`put`, in bfloat16. An array that the devices already hold in this layout is shared, and not copied."""
+    if isinstance(array, jax.Array):
+        return jax.device_put(array.astype(FROZEN), place, may_alias=True)
+    return put(array, place).astype(FROZEN)
 
 
 def _terms(bias: np.ndarray) -> np.ndarray:

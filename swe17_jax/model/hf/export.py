@@ -14,21 +14,24 @@ from flax.traverse_util import flatten_dict
 
 from swe17_jax.errors import require
 from swe17_jax.model.config import ModelConfig, language_settings
-from swe17_jax.model.hf.names import ROUTER_BIAS, Source, sources
+from swe17_jax.model.hf.names import CONVOLUTION, ROUTER_BIAS, Source, sources
 from swe17_jax.model.hf.shards import INDEX, WEIGHTS
+from swe17_jax.model.lora import A, B, merged
 from swe17_jax.model.transformer import Params, count_parameters
 from swe17_jax.progress import bar
 from swe17_jax.records import Needs
 from swe17_jax.tokenizer.files import portable_files, read_settings
 
 ONE_FILE = 2_500_000_000  # parameters; a larger model gets a file for each layer
+MODEL = "model*.safetensors"
 _PARTIAL = ".partial"
+_TEXT_ONLY = {"qwen3_5_text": "Qwen3_5ForCausalLM", "qwen3_5_moe_text": "Qwen3_5MoeForCausalLM"}
 
 
-def check_destination(folder: Path) -> None:
-    """Refuses a folder that holds anything but an earlier export, whole or interrupted."""
+def check_destination(folder: Path, pattern: str = MODEL) -> None:
+    """Refuses a folder that holds anything but an earlier export of such files, whole or interrupted."""
     require(not folder.is_file(), f"{folder} is a file, not a folder")
-    weights = list(folder.glob("model*.safetensors"))
+    weights = list(folder.glob(pattern))
     empty = {path.name for path in folder.glob("*")} <= {_PARTIAL}
     exported = weights and all(map(_is_exported, weights))
     require(empty or exported, f"{folder} is not empty; choose another --out")
@@ -50,7 +53,7 @@ def write_model(
     params: Params | Callable[[Needs], Params],
     version: int | None = None,
 ) -> None:
-    """Writes the weights, and the config and tokenizer in `files`, to a folder.
+    """Writes the weights, and the config and tokenizer in `files`, to a folder. Any adapters are merged.
 
     `version` marks the folder as a copy of that version of a run's published weights. For a model that does
     not fit in memory, pass as `params` a function that returns at least the parts that one file needs.
@@ -67,8 +70,8 @@ def write_model(
     with bar("Writing", len(pieces), unit="file", leave=False, delay=5) as progress:
         for name, needs in pieces.items():
             own = params(needs) if callable(params) else params
-            tensors, dtype = _tensors(where, own, needs), own["final_norm"].dtype
-            with _replacing(folder / name) as partial:
+            tensors, dtype = _tensors(config, where, own, needs), own["final_norm"].dtype
+            with replacing(folder / name) as partial:
                 safetensors.numpy.save_file(tensors, partial, metadata)
             places |= dict.fromkeys(tensors, name)
             size += sum(tensor.nbytes for tensor in tensors.values())
@@ -79,9 +82,9 @@ def write_model(
         documents[INDEX] = {"metadata": {"total_size": size}, "weight_map": places}
     encoded = {name: json.dumps(document, indent=2).encode() for name, document in documents.items()}
     for name, data in {**portable_files(files), **encoded}.items():
-        with _replacing(folder / name) as partial:
+        with replacing(folder / name) as partial:
             partial.write_bytes(data)
-    for path in (*folder.glob("model*.safetensors"), folder / INDEX):
+    for path in (*folder.glob(MODEL), folder / INDEX):
         if path.name not in pieces | documents:
             path.unlink(missing_ok=True)
 
@@ -92,29 +95,36 @@ def _everything(name: str, spans: tuple[range, ...]) -> bool:
 
 def _layer(config: ModelConfig, layer: int) -> Any:
     """Selects one layer's parameters. The number after the last layer selects those outside the layers."""
-    firsts = {stack.name: stack.first for stack in config.stacks}
+    stacks = {stack.name: stack.layers for stack in config.stacks}
 
     def needs(name: str, spans: tuple[range, ...]) -> bool:
-        first = firsts.get(name.partition("/")[0])
-        return layer == config.layers if first is None else layer - first in spans[0]
+        layers = stacks.get(name.partition("/")[0])
+        return layer == config.layers if layers is None else layer in layers[spans[0].start : spans[0].stop]
 
     return needs
 
 
-def _tensors(where: dict[tuple[str, ...], Source], params: Params, needs: Needs) -> dict[str, np.ndarray]:
+def _tensors(
+    config: ModelConfig, where: dict[tuple[str, ...], Source], params: Params, needs: Needs
+) -> dict[str, np.ndarray]:
     tensors: dict[str, np.ndarray] = {}
-    for path, leaf in flatten_dict(params).items():
-        source, array = where[path], np.asarray(leaf)
+    leaves = flatten_dict(params)
+    for path, source in where.items():
+        array = np.asarray(leaves[path])
+        a, b = (leaves.get((*path[:-1], path[-1] + end)) for end in (A, B))
         for at, name in np.ndenumerate(source.tensors):
             if not needs("/".join(path), tuple(range(i, i + 1) for i in at)):
                 continue
+            own = array[at]
+            if a is not None and b is not None:
+                own = merged(own, np.asarray(a[at]), np.asarray(b[at]), config.lora.scale, name + path[-1])
             if path[-1] == ROUTER_BIAS:
-                tensors[name] = array[at].astype(np.float32).sum(0)
+                tensors[name] = own.astype(np.float32).sum(0)
             elif len(source.rows) == source.shape[0]:
-                tensors[name] = np.ascontiguousarray(array[at])
+                tensors[name] = np.ascontiguousarray(own)
             else:
-                tensors.setdefault(name, np.empty(source.shape, array.dtype))[source.rows] = array[at]
-    return tensors
+                tensors.setdefault(name, np.empty(source.shape, array.dtype))[source.rows] = own
+    return {name: x[:, None] if name.endswith(CONVOLUTION) else x for name, x in tensors.items()}
 
 
 def _settings(files: Mapping[str, bytes], dtype: str) -> dict[str, Any]:
@@ -125,12 +135,14 @@ def _settings(files: Mapping[str, bytes], dtype: str) -> dict[str, Any]:
     if "kv_lora_rank" in settings:
         settings |= {"model_type": "deepseek_v3", "architectures": ["DeepseekV3ForCausalLM"]}
         settings["num_nextn_predict_layers"] = 0
+    if architecture := _TEXT_ONLY.get(settings["model_type"]):
+        settings |= {"architectures": [architecture], "mtp_num_hidden_layers": 0}
     spellings = {"dtype", "torch_dtype"}.intersection(settings) or {"dtype"}
     return settings | dict.fromkeys(spellings, dtype)
 
 
 @contextlib.contextmanager
-def _replacing(path: Path) -> Iterator[Path]:
+def replacing(path: Path) -> Iterator[Path]:
     """Yields a temporary path that then replaces `path`, so that a server never reads half a file."""
     path.parent.mkdir(parents=True, exist_ok=True)
     partial = path.with_name(_PARTIAL)

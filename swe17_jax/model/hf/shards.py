@@ -3,7 +3,7 @@
 import json
 import math
 import mmap
-from collections.abc import Callable
+from collections.abc import Callable, Iterator
 from pathlib import Path
 
 import ml_dtypes
@@ -20,6 +20,7 @@ INDEX = "model.safetensors.index.json"
 
 _FLOATS = {"BF16": ml_dtypes.bfloat16, "F16": np.float16, "F32": np.float32, "F64": np.float64}
 _FP8, _WORDS = {"F8_E4M3": ml_dtypes.float8_e4m3fn}, {"I32": np.int32}
+_STACKED = {"gate_up_proj": ("gate_proj", "up_proj"), "down_proj": ("down_proj",)}
 
 Reader = Callable[[np.ndarray, slice], np.ndarray]  # reads some rows and, in a matrix, a span of columns
 
@@ -38,7 +39,27 @@ def shard_names(folder: Path) -> list[str]:
 
 def _plain(name: str) -> str:
     """Returns a tensor's name as it would be without a vision tower beside the language model."""
-    return name.removeprefix("language_model.").replace("model.blocks.", "model.layers.")
+    name = name.removeprefix("language_model.").replace("model.language_model.", "model.")
+    return name.replace("model.blocks.", "model.layers.")
+
+
+def _views(name: str, entry: dict) -> Iterator[tuple[str, dict]]:
+    """A tensor as matrices and vectors: one that stacks all the experts becomes a matrix for each."""
+    shape, (start, end) = entry["shape"], entry["data_offsets"]
+    experts, _, kind = name.rpartition(".")
+    if len(shape) == 3 and experts.endswith(".mlp.experts") and (parts := _STACKED.get(kind)):
+        names = [f"{experts}.{number}.{part}.weight" for number in range(shape[0]) for part in parts]
+        size, matrix = (end - start) // max(len(names), 1), [shape[1] // len(parts), shape[2]]
+        for number, own in enumerate(names):
+            yield (
+                own,
+                entry
+                | {"shape": matrix, "data_offsets": [start + number * size, start + (number + 1) * size]},
+            )
+    elif len(shape) == 3 and name.endswith(".conv1d.weight"):
+        yield name, entry | {"shape": [shape[0] * shape[1], shape[2]]}
+    else:
+        yield name, entry
 
 
 class Shards:
@@ -63,7 +84,8 @@ class Shards:
             raise InputError(f"{path} cannot be read: {error}") from None
         start = 8 + int(data[:8].view("<u8")[0])
         header, body = json.loads(data[8:start].tobytes()), data[start:]
-        header = {_plain(name): entry for name, entry in header.items() if name != "__metadata__"}
+        header.pop("__metadata__", None)
+        header = dict(view for name, entry in header.items() for view in _views(_plain(name), entry))
         twice = min(header.keys() & self._entries.keys(), default=None)
         require(twice is None, f"{path} holds {twice}, and so does another shard")
         self._entries |= {name: (body, entry) for name, entry in header.items()}
