@@ -35,13 +35,13 @@ class Agent:
         try:
             stop = await player.take_turns()
             if stop == Stop.TIME_LIMIT:
-                grade = Grade(0.0, "timeout")
+                grade = Grade(0.0, "timeout", player.last_words)
             else:
                 grade = await runner.grade(
                     self.verify, self.config.total_tool_s, player.transcript().messages
                 )
         except SandboxError as error:
-            stop, grade = Stop.ERROR, Grade(0.0, str(error))
+            stop, grade = Stop.ERROR, Grade(0.0, str(error), player.last_words)
         finally:
             player.release()
             runner.close()

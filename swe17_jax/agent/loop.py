@@ -22,6 +22,8 @@ from swe17_jax.records import Request, Stop, Task
 class Loop:
     """Implements `Player`."""
 
+    last_words = ""
+
     def __init__(
         self,
         chat: Chat,

@@ -23,6 +23,8 @@ class Transcript:
 class Player(Protocol):
     """Has the model work on one task, in the workspace of an `EnvironmentRunner`."""
 
+    last_words: str  # the end of its own output, which explains an error or a timeout
+
     async def take_turns(self) -> Stop:
         """Plays to the end, and returns why it ended. Raises SandboxError if the episode must be left out."""
 

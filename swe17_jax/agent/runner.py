@@ -68,6 +68,7 @@ class EnvironmentRunner:
         self._in_tools = Stopwatch()
         self._verdict = ""  # the verifier's reason, before a plug-in can change it
         self._has_called = False  # whether any tool but submit was called with valid arguments
+        self._idle_reason = "no_code"  # of an episode that changes no file
         self.tool_s = 0.0
 
     @property
@@ -94,9 +95,10 @@ class EnvironmentRunner:
         """Opens the sandbox, and does some work in it. The caller keeps the time."""
         return await asyncio.wrap_future(self._thread.run(lambda: work(self._workspace.sandbox())))
 
-    def note(self, calls: Sequence[Call]) -> None:
+    def note(self, calls: Sequence[Call], had_tools: bool) -> None:
         """Takes the calls that a harness is given to run, so that they are judged as our own agent's are."""
-        self._has_called |= bool(calls)
+        if calls or not had_tools:  # without tools, only the harness knows what it can parse
+            self._idle_reason = "no_change"
         commands = (call.arguments.get("command") for call in calls)
         self._workspace.commands += [command for command in commands if isinstance(command, str)]
 
@@ -112,7 +114,7 @@ class EnvironmentRunner:
             elif changes:
                 grade = await verify(self._task, changes)
             else:
-                grade = Grade(0.0, "no_code", "No file was changed.")
+                grade = Grade(0.0, self._idle_reason, "No file was changed.")
         self._verdict = grade.reason
         if grade.reason.startswith(CHEAT):  # no plug-in may reward that
             return grade

@@ -12,6 +12,7 @@ import absl.logging
 from swe17_jax.caches import keep_compiled_programs
 from swe17_jax.distributed import cuda_plugin
 from swe17_jax.errors import Error, require
+from swe17_jax.sandbox import local
 
 COMMANDS = {
     "run": "Train with RL: the trainer and rollouts on this machine. Resumes if the run exists.",
@@ -84,4 +85,7 @@ def main() -> NoReturn:
     except KeyboardInterrupt:
         hint = " The same command resumes." if len(sys.argv) > 1 and sys.argv[1] in _RESUMABLE else ""
         print(f"\nswe17: interrupted.{hint}", file=sys.stderr, flush=True)
-        os._exit(130)  # after a second interrupt, threads are still at work; every write is atomic
+        try:
+            local.close_all()
+        finally:
+            os._exit(130)  # after a second interrupt, threads are still at work; every write is atomic

@@ -5,8 +5,10 @@ from typing import Any, TypeVar
 
 from swe17_jax.agent.config import HARNESS_TURNS
 from swe17_jax.config import RunConfig
+from swe17_jax.engine.config import EngineConfig
 from swe17_jax.errors import require
 from swe17_jax.options import flatten, override
+from swe17_jax.parallel import usable_cores
 from swe17_jax.presets import default, long, repo, tiny
 
 T = TypeVar("T")
@@ -34,5 +36,6 @@ def with_preset(config: T, given: dict[str, Any]) -> T:
 
 
 def _for_harness(given: dict[str, Any]) -> dict[str, Any]:
-    """The usual limit of one turn is for the one-turn agent, and would cut a harness short."""
-    return {"agent.max_turns": HARNESS_TURNS} if given.get("harness") else {}
+    """One turn would cut a harness short. And each episode in play is a process of its own."""
+    slots = min(EngineConfig().slots, 4 * usable_cores())
+    return {"agent.max_turns": HARNESS_TURNS, "engine.slots": slots} if given.get("harness") else {}

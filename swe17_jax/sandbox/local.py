@@ -19,6 +19,8 @@ from swe17_jax.sandbox import bubblewrap, folder, interpreter, process, procfs
 from swe17_jax.sandbox.config import WORKSPACE, SandboxConfig
 from swe17_jax.sandbox.watch import MIN_FREE_BYTES, Disk
 
+_open: "weakref.WeakSet[LocalSandbox]" = weakref.WeakSet()
+
 
 class LocalSandbox:
     """Runs this machine's programs, and a Python that has only pytest and `--sandbox.packages`.
@@ -40,6 +42,7 @@ class LocalSandbox:
                 self._root = tempfile.mkdtemp(prefix="swe17-sandbox-")
                 # For a sandbox that is still open when the process exits, as under a plug-in that hangs.
                 self._cleanup = weakref.finalize(self, _remove, self._root)
+                _open.add(self)
                 undo.callback(self.close)
                 self._workspace, self._tmp = f"{self._root}/workspace", f"{self._root}/tmp"
                 os.mkdir(self._workspace)
@@ -167,6 +170,13 @@ class LocalSandbox:
         if self._config.packages:  # for `python -S`
             env["PYTHONPATH"] = f"{self._tools}/packages"
         return env
+
+
+def close_all() -> None:
+    """For a process that is about to exit without waiting for its threads."""
+    process.kill_all()
+    for sandbox in list(_open):
+        sandbox.close()
 
 
 def _remove(root: str) -> None:

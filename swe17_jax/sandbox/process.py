@@ -177,7 +177,7 @@ def _kill(group: int) -> None:
 
 
 @atexit.register
-def _kill_all() -> None:
+def kill_all() -> None:
     """The threads of an agent's tools are not waited for at exit."""
     for group in list(_groups):
         _kill(group)

@@ -17,7 +17,7 @@ from swe17_jax.agent.trajectories import read_messages, read_tools
 from swe17_jax.errors import InputError, require
 from swe17_jax.jsonl import naming, read_json, read_jsonl
 from swe17_jax.progress import bar, say
-from swe17_jax.records import CHEAT, SUCCESS, Task
+from swe17_jax.records import CHEAT, SUCCESS, Stop, Task
 from swe17_jax.tasks.files import parse_task_rows
 from swe17_jax.tokenizer.text import Tokenizer
 from swe17_jax.train.packing import Example, from_sequence
@@ -30,6 +30,7 @@ _COUNTS = {
     "too_long": "Left out {} replies that do not fit a context of {context} tokens with the turn before",
     "thoughts": "Left out the reasoning of {} replies, as thinking is off; see --agent.thinking",
     "cheats": "Left out {} episodes that tried to cheat",
+    "empty": "Left out {} episodes whose harness failed before any reply",
     "unrewarded": "Left out {} episodes below --min_reward",
     "failures": "Training on {} episodes that failed; --min_reward=1 leaves them out",
 }
@@ -118,6 +119,9 @@ class Encoder:
     def _is_wanted(self, row: Row) -> bool:
         if str(row.get("reason")).startswith(CHEAT):
             self.counts["cheats"] += 1
+            return False
+        if row.get("stop") == Stop.ERROR and not row.get("messages"):
+            self.counts["empty"] += 1
             return False
         if "reward" not in row:
             return True

@@ -3,19 +3,23 @@
 import asyncio
 import dataclasses
 import json
+import tempfile
 
 import pytest
 
 from swe17_jax.agent import Environment, Grade
+from swe17_jax.agent.config import AgentConfig
 from swe17_jax.agent.harness import player
+from swe17_jax.agent.trajectories import as_row
 from swe17_jax.errors import Error, InputError
 from swe17_jax.recipe.objective import Objective
 from swe17_jax.records import Group, Stop
 from swe17_jax.report.episodes import headline
 from swe17_jax.rollout.lockstep import InWaves
-from swe17_jax.sandbox import SandboxConfig
+from swe17_jax.sandbox import SandboxConfig, local, open_sandbox
 from swe17_jax.store.groups import check_group, decode_group, encode_group
 from swe17_jax.train.packing import pack
+from swe17_jax.train.sft_data import Encoder
 from swe17_jax.train.step import make_examples
 from tests.agent.scripted import TASK, TOKENIZER, Replies, make_agent
 from tests.agent.test_compaction import trained_contexts
@@ -287,7 +291,13 @@ FOR_EVER = "history = PROMPT\nfix()\nwhile True: history = [*history, ask(histor
         (FOR_EVER, {"total_tokens": 14}, 1, Stop.TOKEN_LIMIT, 3),
         (FOR_EVER, {"context": 100}, 1, Stop.TOKEN_LIMIT, 2),  # it crashes on the error
         (FOR_EVER, {"total_observation_tokens": 25}, 1, Stop.OBSERVATION_LIMIT, 3),
-        ("ask(PROMPT); fix(); time.sleep(99)", {"total_tool_s": 1.5}, 0, Stop.TIME_LIMIT, 1),
+        (
+            "ask(PROMPT); fix(); print('Press a key', flush=True); time.sleep(99)",
+            {"total_tool_s": 1.5},
+            0,
+            Stop.TIME_LIMIT,
+            1,
+        ),
         ("ask(PROMPT)", {}, 0, Stop.SUBMITTED, 1),
         ("post({'messages': [user('x' * 200)]}); ask(PROMPT); fix()", {"context": 100}, 1, Stop.SUBMITTED, 1),
     ],
@@ -296,6 +306,27 @@ FOR_EVER = "history = PROMPT\nfix()\nwhile True: history = [*history, ask(histor
 def test_limits_are_scored_as_our_own_agents_are(code, limits, score, stop, turns):
     episode, _ = play(code, **limits)
     assert (episode.score, episode.stop, episode.turns) == (score, stop, turns)
+    assert ("Press a key" in episode.detail) == (stop == Stop.TIME_LIMIT)
+
+
+@pytest.mark.parametrize(("tools", "unparseable"), [(TOOLS, True), ("None", False)])
+def test_a_reply_is_unparseable_only_if_it_had_tools_to_call(tools, unparseable):
+    assert play(f"ask(PROMPT, tools={tools})")[0].unparseable == unparseable
+
+
+def test_sft_reads_the_episodes_and_leaves_out_one_that_has_no_reply():
+    rows = [("", as_row("add", play(code)[0], False)) for code in ("ask(PROMPT)", "1 / 0")]
+    (example,) = Encoder(TOKENIZER, AgentConfig(), 1000).encode(rows)
+    assert TOKENIZER.decode(example.tokens[example.positions]) == "hello<|im_end|>"
+
+
+def test_an_exit_that_waits_for_no_thread_leaves_no_sandbox(tmp_path, monkeypatch):
+    monkeypatch.setattr(tempfile, "tempdir", str(tmp_path))
+    monkeypatch.setattr(local, "_open", set())
+    sandbox = open_sandbox(SandboxConfig())
+    assert sandbox.run(["true"]).exit_code == 0 and list(tmp_path.iterdir())
+    local.close_all()
+    assert not list(tmp_path.iterdir())
 
 
 def test_the_wait_for_the_model_is_not_the_harnesss_time():
@@ -312,7 +343,7 @@ def test_the_wait_for_the_model_is_not_the_harnesss_time():
     ("code", "limits", "cause"),
     [
         ("ask(PROMPT); fix(); 1 / 0", {}, "ZeroDivisionError"),
-        ("import no_such_module", {}, "no_such_module"),
+        ("import no_such_module", {}, "--sandbox.packages"),
         ("fix()", {}, "without getting a reply"),
         ("ask(PROMPT)", {"context": 20}, "--agent.context"),
     ],
@@ -349,7 +380,7 @@ def test_the_prompt_stays_text_and_a_plug_in_gives_the_reward():
 
     task = dataclasses.replace(TASK, prompt="$(touch x) `y` '\" {address} é\n\\")
     episode, _ = play("ask(PROMPT)", task=task, environment=Echo)
-    assert (episode.score, episode.reason) == (1, "no_code")
+    assert (episode.score, episode.reason) == (1, "no_change")
     with pytest.raises(InputError, match="'add': its prompt has a NUL, or over 100,000 bytes"):
         play("", task=dataclasses.replace(TASK, prompt="x" * 100_001))
 

@@ -309,7 +309,7 @@ def test_the_fields_that_we_read_are_the_clients_own():
         return {field.name for field in msgspec.structs.fields(struct)}
 
     theirs = openai.types.chat.completion_create_params.CompletionCreateParamsStreaming.__annotations__
-    assert names(api.openai._Body) - theirs.keys() == {"chat_template_kwargs"}  # which is vLLM's
+    assert names(api.openai._Body) - theirs.keys() == {"chat_template_kwargs", "top_k", "min_p"}  # vLLM's
     theirs = anthropic.types.message_create_params.MessageCreateParamsStreaming.__annotations__
     # Its newer versions leave these to `extra_body`.
     assert names(api.anthropic._Body) - theirs.keys() <= {"temperature", "top_k", "top_p"}

@@ -61,7 +61,7 @@ class _Message(msgspec.Struct):
 
 class _Tool(msgspec.Struct):
     name: str
-    input_schema: dict[str, Any]
+    input_schema: dict[str, Any] | None = None
     description: str = ""
 
 
@@ -95,6 +95,8 @@ def read(data: bytes) -> Query:
     choice = body.tool_choice.type if body.tool_choice else "auto"
     require(choice in ("auto", "none"), "tool_choice must be auto or none: a call cannot be forced")
     require(not (body.output_config and body.output_config.format), "output_config.format is not supported")
+    built_in = [tool.name for tool in body.tools or () if tool.input_schema is None]
+    require(not built_in, f"the tool {built_in[:1]} has no input_schema; built-in tools are not supported")
     messages: list[Message] = [{"role": "system", "content": _text(body.system)}] if body.system else []
     messages += [each for message in body.messages for each in _read_message(message)]
     tools = [

@@ -121,7 +121,10 @@ def _as_refusal(error: Exception, request: web.Request) -> Refusal:
     if isinstance(error, web.HTTPRequestEntityTooLarge):
         return Refusal(f"a request may have at most {MAX_REQUEST_MB} MB", error.status)
     if isinstance(error, web.HTTPException):
-        return Refusal(f"{request.method} {request.path!r:.80}: {error.reason}", error.status)
+        served = "POST /v1/chat/completions, POST /v1/messages and GET /v1/models"
+        return Refusal(
+            f"{request.method} {request.path!r:.80}: {error.reason}. There are {served}", error.status
+        )
     say_once(f"A request has failed: {error!r}")
     return Refusal(f"the server has failed: {error!r}", 500)
 

@@ -70,6 +70,8 @@ class _Body(msgspec.Struct):
     frequency_penalty: float | None = None
     presence_penalty: float | None = None
     logit_bias: dict[str, float] | None = None
+    top_k: int | None = None  # these two are vLLM's
+    min_p: float | None = None
 
 
 def read(data: bytes) -> Query:
@@ -98,7 +100,7 @@ def read(data: bytes) -> Query:
         seed=body.seed,
         temperature=body.temperature,
         top_p=body.top_p,
-        other_sampling=given(body, "frequency_penalty", "presence_penalty", "logit_bias"),
+        other_sampling=given(body, "frequency_penalty", "presence_penalty", "logit_bias", "top_k", "min_p"),
     )
 
 

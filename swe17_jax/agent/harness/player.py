@@ -4,6 +4,7 @@ import asyncio
 import collections
 import dataclasses
 import functools
+import re
 import secrets
 import socket
 from collections.abc import Callable, Sequence
@@ -38,7 +39,9 @@ _ADDRESSES = {
     "ANTHROPIC_API_BASE": ADDRESS,
 }
 _FAILURES_IN_A_ROW = 64  # after so many, the command itself must be wrong
-_LAST_WORDS = 500  # characters of a crashed harness's output
+_LAST_WORDS = 2000  # characters of a harness's output
+_NOT_FOUND = re.compile("No such file|command not found|No module named|Cannot find module")
+_SHUTDOWN_S = 10.0
 
 
 @dataclasses.dataclass
@@ -82,6 +85,7 @@ class HarnessPlayer:
         self._full: ContextFull | None = None  # if that was the answer to its latest request
         self._failure: Exception | None = None  # of the engine
         self._longest: tuple[Sequence[Message], Sequence[Schema]] = (), ()
+        self.last_words = ""
 
     async def take_turns(self) -> Stop:
         """Runs the harness until it exits or reaches a limit."""
@@ -93,14 +97,17 @@ class HarnessPlayer:
         run = functools.partial(
             self._tunnel.run, command=self._harness.command, variables=variables, addresses=_ADDRESSES
         )
-        server = self._server = make_runner(self, _MODEL, self._key, shutdown_s=0.1)
+        server = self._server = make_runner(self, _MODEL, self._key, shutdown_s=_SHUTDOWN_S)
         await server.setup()
         try:
             outcome = await self._runner.in_sandbox(run)
         finally:
             self._tunnel.should_stop, self._server = True, None
             self._runner.tool_s = self._tunnel.spent_s
+            for connection in server.server.connections if server.server else ():
+                connection.force_close()  # which cancels its request
             await server.cleanup()
+        self.last_words = outcome.stderr.strip()[-_LAST_WORDS:]
         if self._failure:
             raise self._failure
         if stop := self._ending(outcome):
@@ -196,7 +203,7 @@ class HarnessPlayer:
             self._histories.unclaim(recorder)
         self._histories.remember(query, reply.message, recorder)
         self._turns, self._sampled = self._turns + 1, self._sampled + reply.tokens
-        self._runner.note(calls_of(reply.message))
+        self._runner.note(calls_of(reply.message), had_tools=bool(query.tools))
         if len(query.messages) + 1 >= len(self._longest[0]):
             self._longest = [*query.messages, reply.message], query.schemas
         return reply
@@ -216,6 +223,9 @@ class HarnessPlayer:
         if self._stop or self._full:
             return self._stop or Stop.TOKEN_LIMIT
         if outcome.timed_out:
+            say_once(
+                "A harness has run out of --agent.total_tool_s, and scores 0. Its `detail` has its output"
+            )
             return Stop.TIME_LIMIT
         return None if outcome.exit_code else Stop.SUBMITTED
 
@@ -230,8 +240,11 @@ class HarnessPlayer:
             cause = f"the harness exited with status {outcome.exit_code}"
         else:
             cause = "the harness exited without getting a reply from the model"
-        said = outcome.stderr.strip()[-_LAST_WORDS:]
-        return f"{cause}. Its output ended: {said!r}" if said else cause
+        if last_line := self.last_words.rpartition("\n")[2][-300:]:
+            cause += f". Its output ended: {last_line!r}"
+        if _NOT_FOUND.search(self.last_words) and not self._turns:
+            cause += ". The sandbox has only the task's files, --sandbox.packages and --sandbox.toolchains"
+        return cause
 
 
 def _observation(messages: Sequence[Message]) -> str:
