@@ -10,6 +10,7 @@ import ml_dtypes
 import numpy as np
 import xxhash
 from flax.traverse_util import flatten_dict, unflatten_dict
+from jax.sharding import AbstractMesh, Mesh
 
 from swe17_jax.model.config import ModelConfig
 
@@ -17,6 +18,13 @@ A, B = "_lora_a", "_lora_b"  # the ends of their names
 FROZEN = np.dtype(ml_dtypes.bfloat16)  # in which the other parameters are held
 
 Tree = dict[str, Any]
+
+
+def held_dtype(mesh: Mesh | AbstractMesh) -> np.dtype:
+    """A CPU holds frozen weights as their bits. XLA would widen all the layers' bfloat16 there, to read one."""
+    return (
+        np.dtype(np.uint16) if isinstance(mesh, Mesh) and mesh.devices.flat[0].platform == "cpu" else FROZEN
+    )
 
 
 def is_adapter(name: str) -> bool:

@@ -23,6 +23,8 @@ def published(master: jax.Array, dtype: DTypeLike) -> jax.Array:
 
     The gradient passes through unchanged. A frozen weight is bfloat16 already.
     """
+    if master.dtype == jnp.uint16:  # see `lora.held_dtype`
+        return jax.lax.bitcast_convert_type(master.astype(jnp.uint32) << 16, jnp.float32).astype(dtype)
     return (master if master.dtype == jnp.bfloat16 else _rounded(master)).astype(dtype)
 
 

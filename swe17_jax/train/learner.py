@@ -145,7 +145,7 @@ class Learner:
 
         shapes, places, everywhere = param_shapes(model), param_shardings(model, mesh), sharding(mesh)
         self.abstract_frozen = jax.tree.map(
-            lambda x, place: jax.ShapeDtypeStruct(x.shape, lora.FROZEN, sharding=place),
+            lambda x, place: jax.ShapeDtypeStruct(x.shape, lora.held_dtype(mesh), sharding=place),
             lora.frozen(model, shapes),
             frozen := lora.frozen(model, places),
         )
@@ -290,6 +290,10 @@ class Learner:
     def masters(self) -> dict[str, jax.Array]:
         """The float32 weights that are trained, by their slash-separated names."""
         return flatten_dict(self.state.params, sep="/")
+
+    def frozen_weights(self) -> dict[str, jax.Array]:
+        """The frozen weights in bfloat16, by their slash-separated names."""
+        return {name: x.view(lora.FROZEN) for name, x in flatten_dict(self.frozen, sep="/").items()}
 
     def weights(self) -> Weights:
         """The weights as they are published: rounded to bfloat16, in host memory."""

@@ -89,7 +89,7 @@ class Trainer:
         learner = self._method.learner
         if not has_base(self._store):
             learner.freeze(initial_params())
-            if write_base(self._store, self._epoch.number, self.base):
+            if write_base(self._store, self._epoch.number, learner.frozen_weights()):
                 return
         learner.freeze(unflatten_dict(read_base(self._store, learner.needs), sep="/"))
 

@@ -6,7 +6,6 @@ import threading
 import time
 from collections.abc import Iterator, Sequence
 
-import jax
 import numpy as np
 import optax
 from flax.traverse_util import unflatten_dict
@@ -16,12 +15,12 @@ from jax.typing import DTypeLike
 from swe17_jax.config import OptimizerConfig
 from swe17_jax.errors import Error
 from swe17_jax.model.config import ModelConfig
-from swe17_jax.model.lora import joined
 from swe17_jax.model.transformer import Params
 from swe17_jax.progress import bar, say
 from swe17_jax.protocols import Store
 from swe17_jax.store import documents, layout
 from swe17_jax.store.results import StepMetrics
+from swe17_jax.sync.chunks import to_host
 from swe17_jax.train.checkpoints import Checkpoints
 from swe17_jax.train.epoch import Epoch
 from swe17_jax.train.gradient import sft_loss
@@ -112,4 +111,4 @@ def fine_tune(
             losses.append(loss)
             if kept and not kept.record(step, loss, learner):
                 break
-    return joined(jax.device_get(learner.frozen), unflatten_dict(learner.weights(), sep="/")), losses
+    return unflatten_dict(to_host(learner.frozen_weights()) | learner.weights(), sep="/"), losses

@@ -117,7 +117,9 @@ def _step(
         cache, positions_B = cache.during(batch.runs._replace(lengths_R=lengths_R), width, batch.cells)
         output = transformer.run(params, tokens_B[:, None], positions_B[:, None], cache=cache)
         assert output.cache
-        logits_DV = to_logits(params, pick(output.hidden[:, 0], batch.drawn_D))
+        logits_DV = to_logits(
+            {"head": transformer.output_head(params)}, pick(output.hidden[:, 0], batch.drawn_D)
+        )
         draws = _sample(sampling, logits_DV, batch, pick(positions_B, batch.drawn_D))
         # A NaN logit can rank last and leave the kept-set finite; the entropy sees the whole vocabulary.
         finite = jnp.isfinite(output.hidden).all() & jnp.isfinite(draws.entropy).all()

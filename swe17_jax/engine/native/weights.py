@@ -19,7 +19,7 @@ from swe17_jax.distributed.sharding import local_spans, overlap
 from swe17_jax.errors import require
 from swe17_jax.model.config import ModelConfig
 from swe17_jax.model.hf.checkpoint import put, put_frozen
-from swe17_jax.model.lora import FROZEN, is_frozen
+from swe17_jax.model.lora import held_dtype, is_frozen
 from swe17_jax.model.transformer import Params, param_shapes, param_shardings
 from swe17_jax.parallel import in_threads, usable_cores
 from swe17_jax.records import WeightChange
@@ -48,7 +48,7 @@ def abstract_weights(model: ModelConfig, dtype: DTypeLike, mesh: Mesh | Abstract
 
     def describe(path: Any, x: Any, place: jax.sharding.Sharding) -> jax.ShapeDtypeStruct:
         return jax.ShapeDtypeStruct(
-            x.shape, FROZEN if is_frozen(model, path[-1].key) else dtype, sharding=place
+            x.shape, held_dtype(mesh) if is_frozen(model, path[-1].key) else dtype, sharding=place
         )
 
     return jax.tree.map_with_path(describe, param_shapes(model), param_shardings(model, mesh))

@@ -10,14 +10,14 @@ import jax
 import ml_dtypes
 import numpy as np
 from flax.traverse_util import flatten_dict, unflatten_dict
-from jax.sharding import Sharding
+from jax.sharding import NamedSharding, Sharding
 
 from swe17_jax.distributed.sharding import local_spans
 from swe17_jax.errors import require
 from swe17_jax.model.config import ModelConfig
 from swe17_jax.model.hf.names import ROUTER_BIAS, Source, sources
 from swe17_jax.model.hf.shards import Shards
-from swe17_jax.model.lora import FROZEN
+from swe17_jax.model.lora import FROZEN, held_dtype
 from swe17_jax.model.moe import BIAS_TERMS
 from swe17_jax.model.transformer import Params, param_shapes
 from swe17_jax.parallel import in_threads
@@ -54,11 +54,12 @@ def put(array: Any, place: Sharding) -> jax.Array:
     return jax.make_array_from_single_device_arrays(array.shape, place, pieces)
 
 
-def put_frozen(array: Any, place: Sharding) -> jax.Array:
+def put_frozen(array: Any, place: NamedSharding) -> jax.Array:
     """`put`, in bfloat16. An array that the devices already hold in this layout is shared, and not copied."""
-    if isinstance(array, jax.Array):
-        return jax.device_put(array.astype(FROZEN), place, may_alias=True)
-    return put(array, place).astype(FROZEN)
+    dtype = held_dtype(place.mesh)
+    if isinstance(array, jax.Array) and array.dtype == dtype:
+        return jax.device_put(array, place, may_alias=True)
+    return put(Stored(array.shape, lambda index: np.asarray(array[index], FROZEN).view(dtype)), place)
 
 
 def _terms(bias: np.ndarray) -> np.ndarray:
