@@ -33,7 +33,11 @@ KIMI_STYLE = (
     "<|tool_calls_section_end|>{% endif %}<|im_end|>{% endfor %}"
     "{% if add_generation_prompt %}<|im_system|>assistant<|im_middle|>{% endif %}"
 )
-NATIVE = ["kimi-style", *(FROM_TRL / f"{n}.jinja" for n in ("qwen2_5", "qwen3", "qwen3_coder")), *MORE]
+NATIVE = [
+    "kimi-style",
+    *(FROM_TRL / f"{n}.jinja" for n in ("qwen2_5", "qwen3", "qwen3_coder", "qwen3_5_think")),
+    *MORE,
+]
 LLAMA = FROM_TRL / "llama3_1.jinja"
 MARKUP = [
     "<tool_call>",

@@ -43,6 +43,7 @@ class Device:
 
     def __init__(self, sizes):
         self.sizes, self.entries, self.fed = sizes, {}, 0
+        self.states = {-1: ((), float("inf"))}  # by cell: the tokens taken in, and their oldest version
 
     def place(self, run, position):
         column, offset = divmod(position, self.sizes.page_size)
@@ -64,13 +65,23 @@ class Device:
                 self.entries[place] = (*before, run.tokens[i]), version
             return self.entries[place]
 
-        tokens, routing = [], []
+        tokens, routing, states = [], [], {}
         for run in runs:
             read = [entry(self.place(run, position)) for position in range(run.start + len(run.tokens))]
             assert [context for context, _ in read] == [read[-1][0][: i + 1] for i in range(len(read))]
             assert min(made for _, made in read) >= oldest[run.seed], "keys from before the episode began"
             routing += [expert(context) for context, _ in read[run.start :]]
             tokens += [next_token(context, run.seed) for context, _ in read[len(read) - run.draws :]]
+            if self.sizes.cells:
+                (source, target), whole = run.cells, read[-1][0]
+                assert self.states[source][0] == whole[: run.start], "the state of other tokens"
+                assert self.states[source][1] >= oldest[run.seed], "a state from before the episode began"
+                assert 0 <= target < self.sizes.cells and target not in states
+                states[target] = (
+                    whole[: len(whole) - max(run.draws - 1, 0)],
+                    min(self.states[source][1], version),
+                )
+        self.states |= states
         return tokens, routing
 
     def run(self, part, steps, version, oldest):
@@ -93,9 +104,11 @@ class Device:
 class Bench:
     """`Shards` with its devices. A request's seed is also its context's name."""
 
-    def __init__(self, slots=4, pages=99, shards=1, steps=1, draft_tokens=0):
+    def __init__(self, slots=4, pages=99, shards=1, steps=1, draft_tokens=0, cells=0):
         widths = (slots, 16, 32)
-        self.sizes = Sizes(shards, slots, 4, pages, LENGTH // 4, steps, draft_tokens, widths, 16)
+        self.sizes = Sizes(
+            shards, slots, 4, pages, LENGTH // 4, 1 if cells else steps, draft_tokens, widths, 16, cells
+        )
         self.shards, self.devices = Shards(self.sizes, (1, 1)), [Device(self.sizes) for _ in range(shards)]
         self.version, self.oldest, self.passes = 0, {}, 0
 
@@ -135,6 +148,8 @@ class Bench:
             pool, contexts = scheduler._pool, [*scheduler._running.values(), *scheduler._waiting.values()]
             assert pool._holders == collections.Counter(page for each in contexts for page in each.pages)
             assert sorted([*pool._free, *pool._cached, *pool._holders]) == list(range(self.sizes.pages))
+            if self.sizes.cells:
+                assert +pool._readers == collections.Counter(each.cell for each in contexts if each.cell >= 0)
 
     @property
     def held(self):
@@ -142,7 +157,7 @@ class Bench:
 
 
 @pytest.mark.slow
-@pytest.mark.parametrize("seed", range(24))
+@pytest.mark.parametrize("seed", range(48))
 def test_no_page_leaks_or_is_shared_wrongly_and_outputs_are_a_plain_decoders(seed):
     rng = random.Random(seed)
     bench = Bench(
@@ -151,6 +166,7 @@ def test_no_page_leaks_or_is_shared_wrongly_and_outputs_are_a_plain_decoders(see
         shards=rng.choice([1, 1, 3]),
         steps=rng.choice([1, 3]),
         draft_tokens=(0, 4)[seed % 2],
+        cells=rng.choice([6, 16]) if seed >= 24 else 0,
     )
 
     def text(most):
@@ -196,6 +212,14 @@ def test_a_groups_prompt_and_all_tasks_preamble_are_computed_and_held_once():
     bench.drain()
     # Each member of a group feeds the prompt's last token, and has a page of its own to go on in.
     assert (bench.fed, bench.held) == (16 + 2 * 6 + 8, 4 + 2 + 8)
+
+
+def test_a_recurrent_model_shares_a_prompt_up_to_its_last_page_and_a_preamble_once_it_has_met_it_twice():
+    bench, preamble = Bench(slots=8, cells=20), [1, 2, 3, 4] * 4
+    for name in range(6):
+        bench.submit([*preamble, *[4 + name // 2] * 7], 1, name)
+    bench.drain()
+    assert bench.fed == 2 * 16 + 3 * 4 + 6 * 3
 
 
 def test_an_episode_that_waits_keeps_its_pages_through_an_update():
