@@ -1,5 +1,6 @@
 """Turns the output of a reply's tool calls into messages that fit a budget of tokens."""
 
+import functools
 from collections.abc import Sequence
 from typing import NamedTuple
 
@@ -19,17 +20,21 @@ class Observation(NamedTuple):
 
 
 class Observer:
-    """Makes observations that hold at most about `observation_tokens` of output.
-
-    `room` is the most tokens from the end of one reply to the start of the next, with the template's markup.
-    `room_asking_for_summary` is the same when the observation also asks for a summary.
-    """
+    """Makes observations that hold at most about `observation_tokens` of output."""
 
     def __init__(self, renderer: Renderer, observation_tokens: int) -> None:
-        self._renderer = renderer
+        self._renderer, self._observation_tokens = renderer, observation_tokens
         self._end_of_turn = len(renderer.tokenizer.end_of_turn)
-        self.room = self._markup(ask_for_summary=False) + observation_tokens
-        self.room_asking_for_summary = self._markup(ask_for_summary=True) + observation_tokens
+
+    @functools.cached_property
+    def room(self) -> int:
+        """The most tokens from the end of one reply to the start of the next, with the template's markup."""
+        return self._markup(ask_for_summary=False) + self._observation_tokens
+
+    @functools.cached_property
+    def room_asking_for_summary(self) -> int:
+        """The same, when the observation also asks for a summary."""
+        return self._markup(ask_for_summary=True) + self._observation_tokens
 
     def can_answer(self, calls: Sequence[Call]) -> bool:
         """Whether the markup of these calls' results leaves any room for their text."""
