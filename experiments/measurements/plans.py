@@ -34,6 +34,10 @@ GPU_CASES = [
     ("Qwen/Qwen3-30B-A3B", "rollout", "h100:8", 32768),
     ("moonshotai/Kimi-K2.7-Code", "train", "h200:168", 32768),
     ("moonshotai/Kimi-K2.7-Code", "train", "h200:128", 32768),
+    ("Qwen/Qwen3.5-35B-A3B", "train", "h100:8", 32768),
+    ("Qwen/Qwen3.5-35B-A3B", "train", "h100:8", 32768, "--lora.rank=16"),
+    ("Qwen/Qwen3.5-35B-A3B", "rollout", "h100:8", 32768),
+    ("Qwen/Qwen3.5-35B-A3B", "rollout", "h100:8", 32768, "--lora.rank=16"),
 ]
 
 
@@ -49,9 +53,10 @@ def cases() -> dict[str, list[str]]:
                 f"--role={role}",
                 f"--topology={topology}",
             ]
-    for model, role, topology, length in GPU_CASES:
+    for model, role, topology, length, *more in GPU_CASES:
         flags = {"model": model, "role": role, "topology": topology, "seq_len": length}
-        found[f"{Path(model).name}/{role}/{topology}/{length}"] = [f"--{k}={v}" for k, v in flags.items()]
+        name = "/".join([Path(model).name, role, topology, str(length), *more])
+        found[name] = [*(f"--{k}={v}" for k, v in flags.items()), *more]
     return found
 
 
@@ -81,7 +86,7 @@ def measure(flags: list[str], configs: str, folder: Path) -> dict:
             },
         }
     if on_gpus and config.role == "train":
-        model, sizes = hub.read_shape(str(folder)), dict(result["mesh"])
+        model, sizes = hub.read_shape(str(folder)).with_lora(config.lora), dict(result["mesh"])
         count = sizes.pop("fsdp") * sizes["data"] * sizes["expert"] * sizes["context"] * sizes["tensor"]
         formula = training_memory(model, planned_workload(config, model), abstract_mesh(sizes, count))
         result["formula"] = {program: sum(spent.values()) for program, spent in formula.items()}

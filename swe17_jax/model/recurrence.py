@@ -7,7 +7,7 @@ import jax
 import jax.numpy as jnp
 from jax.sharding import PartitionSpec
 
-from swe17_jax.distributed.sharding import on_each_device, spec
+from swe17_jax.distributed.sharding import constrain, on_each_device, spec
 from swe17_jax.kernels.delta_rule import Inputs, within_rows
 from swe17_jax.model.attention import Attended
 from swe17_jax.model.kv_cache import Cache
@@ -51,7 +51,9 @@ def gated_delta_net(
     else:
         mixed, cache = cache.recur(number, inputs, taps_HXW)
     scale = declare(layer, "linear_norm", nn.initializers.ones, channel=sizes.value_size)
-    mixed = rms_norm(mixed, scale, layer.config.norm_eps).reshape(*h_BTD.shape[:2], values)
+    mixed = rms_norm(
+        mixed.reshape(*h_BTD.shape[:2], -1, sizes.value_size), scale, layer.config.norm_eps
+    ).reshape(*h_BTD.shape[:2], values)
     output_gate = jax.nn.silu(layer.project("linear_gate", h_BTD, "embed", heads=values).astype(jnp.float32))
     return (mixed * output_gate).astype(mixed.dtype), cache, None
 
@@ -63,4 +65,7 @@ def _within_rows(inputs: Inputs, taps_HXW: jax.Array, context: Context, key_size
     place = PartitionSpec(by_row, None, by_head)
     specs = place, PartitionSpec(by_head), PartitionSpec(by_row), PartitionSpec(by_row)
     local = on_each_device(functools.partial(within_rows, key_size=key_size), specs, place)
-    return local(inputs, taps_HXW, context.positions_BT, context.ends_BS)
+    # Without these, XLA would have the projections on either side split by head too, and move their weights.
+    by_token = functools.partial(constrain, axes=("batch", "tokens", "heads", None))
+    mixed = local(Inputs(*map(by_token, inputs)), taps_HXW, context.positions_BT, context.ends_BS)
+    return by_token(mixed.reshape(*mixed.shape[:3], -1))

@@ -38,7 +38,9 @@ def published(tmp_path_factory):
     """With a vision tower, a layer for multi-token prediction, and each layer's experts in two tensors."""
     folder, text = tmp_path_factory.mktemp("published"), copy.deepcopy(settings(**QWEN3_5_MOE | SHORT))
     config = transformers.AutoConfig.for_model("qwen3_5_moe", text_config=text, vision_config=VISION)
-    model = randomised(transformers.AutoModelForImageTextToText.from_config(config)).bfloat16().float()
+    model = randomised(transformers.AutoModelForImageTextToText.from_config(config))
+    for parameter in model.parameters():  # as our trainer rounds them
+        parameter.data = parameter.data.bfloat16().float()
     tensors = {name: x.numpy() for name, x in model.state_dict().items()}
     assert "model.language_model.layers.0.mlp.experts.gate_up_proj" in tensors
     config.save_pretrained(folder)
