@@ -43,7 +43,7 @@ GPU_CASES = [
 
 def cases() -> dict[str, list[str]]:
     found = {}
-    for name in ("tpu_vm", "qwen3_8b", "qwen3_30b_a3b", "kimi_k2_7"):
+    for name in ("tpu_vm", "qwen3_8b", "qwen3_30b_a3b", "qwen3_5_35b_a3b", "kimi_k2_7"):
         files = [LAUNCH / f"{name}.flags"]
         for role in ("train", "rollout"):
             files += LAUNCH.glob(f"{name}_{role}.flags")

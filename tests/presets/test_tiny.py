@@ -269,12 +269,17 @@ def test_the_notebook_in_a_short_form(short, tmp_path, monkeypatch):
     book = nbformat.read(Path(__file__).parents[2] / "experiments/colab.ipynb", 4)
     (parameters,) = (cell for cell in book.cells if "parameters" in cell.metadata.get("tags", ()))
     own = {name: str(x) if isinstance(x, Path) else x for name, x in short.items()}
-    parameters.source += f"\nSETTINGS |= {own | {'steps': 1}!r}"
+    parameters.source += f"\nSETTINGS |= {own | {'steps': 1}!r}\nLORA |= {{'steps': 1, 'preset': 'tiny'}}"
     nbclient.execute(book, cwd=tmp_path, timeout=900)
     outputs = [output for cell in book.cells for output in cell.get("outputs", ())]
     assert any("Sandbox: bubblewrap" in output.get("text", "") for output in outputs)
-    assert sum("image/png" in output.get("data", {}) for output in outputs) == 4
+    assert sum("image/png" in output.get("data", {}) for output in outputs) == 5
+    assert (tmp_path / "runs/notebook/adapter/adapter_config.json").exists()
     assert all(text in outputs[-1].data["text/html"] for text in ("loss.replay", "sampling.top_p", "Grpo"))
-    first = {path.name: read_metrics(FolderStore(path))[1] for path in tmp_path.glob("runs/notebook/*/")}
+    first = {
+        path.name: read_metrics(FolderStore(path))[1]
+        for path in tmp_path.glob("runs/notebook/*/")
+        if path.name != "adapter"
+    }
     assert first["replay"]["mismatch_max"] < 1e-3 < first["no_replay"]["mismatch_max"]
     assert first["grpo"]["grad_norm"] > 1.5 * first["replay"]["grad_norm"]  # a deviation is at most a half
