@@ -170,8 +170,8 @@ def within_rows(
 ) -> jax.Array:
     """The outputs [B, T, H, G, V] for packed rows, whose `inputs` are [B, T, ...].
 
-    Token s is seen by the tokens s <= t < ends[s]. Every sequence, and every branch of a tree, must begin at a
-    multiple of CHUNK, both in its row and in its own positions. So each chunk continues at most one other.
+    Token s is seen by the tokens s <= t < ends[s]. Every sequence, and every branch of a tree, must begin at
+    a multiple of CHUNK, both in its row and in its own positions. So each chunk continues at most one other.
     """
     rows, length = positions_BT.shape
 

@@ -130,8 +130,8 @@ class ModelConfig:
     def cycles(self) -> list[list[Stack]]:
         """The model's loops, in order. In each, some stacks of one length take turns.
 
-        Most models have a loop for each run of dense layers, or of mixtures of experts. Where recurrent layers
-        and attention alternate, the loop is over their pattern, so that it is compiled once.
+        Most models have a loop for each run of dense layers, or of mixtures of experts. Where recurrent
+        layers and attention alternate, the loop is over their pattern, so that it is compiled once.
         """
         sparse = self.experts.layers if self.experts else ()
         if self.recurrent:

@@ -38,7 +38,7 @@ class Cells(NamedTuple):
 )
 @dataclasses.dataclass(frozen=True)
 class Cache:
-    """Keys and values in pages, and any recurrent states in cells. `during` readies it for a pass of the model.
+    """Keys and values in pages, and any recurrent states in cells. `during` readies it for a pass.
 
     A pass gives the model one token in each row. With latent attention there is one head: its key is the
     rotated channels that all query heads share, and its value is the latent vector.

@@ -72,7 +72,7 @@ class Layer(nn.Module):
         return declare(self, name, nn.initializers.normal(0.5 / math.sqrt(inputs)), **sizes)
 
     def adapter(self, name: str, **sizes: int) -> tuple[jax.Array, ...]:
-        """Under LoRA, declares that matrix's A [..., rank, inputs] and B [..., outputs, rank]. B comes scaled."""
+        """Under LoRA, declares that matrix's A [..., rank, inputs] and B [..., outputs, rank], scaled."""
         if not (rank := self.config.lora.rank):
             return ()
         *stacked, outputs, inputs = sizes.items()

@@ -21,7 +21,7 @@ Tree = dict[str, Any]
 
 
 def held_dtype(mesh: Mesh | AbstractMesh) -> np.dtype:
-    """A CPU holds frozen weights as their bits. XLA would widen all the layers' bfloat16 there, to read one."""
+    """A CPU holds frozen weights as their bits. XLA would widen a stack of bfloat16, to read one layer."""
     return (
         np.dtype(np.uint16) if isinstance(mesh, Mesh) and mesh.devices.flat[0].platform == "cpu" else FROZEN
     )

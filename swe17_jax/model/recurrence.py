@@ -19,7 +19,7 @@ def gated_delta_net(
 ) -> Attended:
     """Mixes tokens through a state of fixed size, where attention would keep every key and value.
 
-    Checkpoints fuse the queries, keys and values. They are separate here, since Muon orthogonalises each alone.
+    Checkpoints fuse the queries, keys and values. Here they are apart, for Muon to take each alone.
     """
     sizes = layer.config.recurrent
     assert sizes

@@ -51,8 +51,8 @@ def read_rope(
 ) -> Rope:
     """Parses a config.json's RoPE settings, with linear, Llama 3 or YaRN scaling.
 
-    If `partial`, the architecture rotates only some of a head's channels. Qwen3.5's three axes of position are
-    all the same for text, so its `mrope` settings change nothing.
+    If `partial`, the architecture rotates only some of a head's channels. Qwen3.5's three axes of position
+    are all the same for text, so its `mrope` settings change nothing.
     """
     given = settings.get("rope_scaling") or settings.get("rope_parameters") or {}
     require(isinstance(given, Mapping), f"the model's RoPE settings must be an object, not {given!r}")

@@ -4,8 +4,8 @@ A row is a forest in depth-first order: sequences that begin alike, such as a gr
 tokens that they have in common, and a token sees exactly its ancestors. So a prompt costs one forward
 pass a group, not one an episode.
 
-A model with recurrent layers passes its state on a chunk at a time. For it, sequences begin and branch only at
-multiples of a `unit`, which is that chunk's size.
+A model with recurrent layers passes its state on a chunk at a time. For it, sequences begin and branch only
+at multiples of a `unit`, which is that chunk's size.
 """
 
 import dataclasses

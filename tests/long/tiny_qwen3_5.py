@@ -2,7 +2,7 @@
 
 python -m tests.long.tiny_qwen3_5 NEW_FOLDER OUT.json
 
-The tasks are the tiny preset's, but the function is hidden: the agent reads it, answers, and then submits. Two
+The tasks are the tiny preset's, but the function is hidden: the agent reads it, answers, and submits. Two
 of its three layers are recurrent. As in that preset, the warm start's answers are right a third of the time.
 """
 

@@ -13,7 +13,7 @@ from swe17_jax.engine.native.pages import NO_CELL, Context, PagePool
 
 
 class RecurrentPool(PagePool):
-    """Hands out the cells that hold states, beside the pages. A state is named after the page that it ends."""
+    """Hands out the cells that hold states, beside the pages. A state is named as its last page is."""
 
     def __init__(self, pages: int, page_size: int, routing_shape: tuple[int, ...], cells: int) -> None:
         super().__init__(pages, page_size, routing_shape)
