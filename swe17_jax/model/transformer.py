@@ -221,7 +221,7 @@ def fixed_params(config: ModelConfig) -> Params:
 
 
 def count_parameters(config: ModelConfig) -> int:
-    """Counts the parameters as a checkpoint holds them: with no adapters, and a router's bias as one vector."""
+    """Counts the parameters as a checkpoint holds them: no adapters, and a router's bias as one vector."""
     sizes = _describe(config, lambda box: box.value.size // (BIAS_TERMS if "terms" in box.names else 1))
     return sum(size for path, size in jax.tree.leaves_with_path(sizes) if not is_adapter(path[-1].key))
 
