@@ -10,10 +10,12 @@ In shapes, H is the key heads, G the value heads of each, C a chunk's tokens, N 
 the convolution's taps. X is a key head's channels: its query, its key, and its G values.
 """
 
+import functools
 from typing import Any, NamedTuple
 
 import jax
 import jax.numpy as jnp
+import numpy as np
 
 CHUNK = 64
 _FEW = 8  # a run of up to this many tokens is quicker a token at a time, beside all the others
@@ -74,16 +76,35 @@ def _decays(tokens: _Tokens) -> tuple[jax.Array, jax.Array]:
     return total_HGC, jnp.exp(jnp.where(jnp.tri(total_HGC.shape[-1], dtype=bool), between, -jnp.inf))
 
 
+_matmul = functools.partial(jnp.matmul, precision="highest")
+
+
+@jax.custom_vjp
+def _invert(lower_CC: jax.Array) -> jax.Array:
+    """(I + L)⁻¹ for matrices that are strictly lower triangular, by diagonal blocks that double in size.
+
+    `lax.linalg.triangular_solve` would do, but two of them at once can deadlock XLA's CPU runtime.
+    """
+    index, size = np.arange(CHUNK), 2
+    apart = index[:, None] ^ index  # two indices share a block of 2ⁿ if this is below 2ⁿ
+    inverse = jnp.eye(CHUNK) - lower_CC * (apart < size)
+    while size < CHUNK:
+        corners = lower_CC * ((size <= apart) & (apart < 2 * size))
+        inverse, size = inverse - _matmul(_matmul(inverse, corners), inverse), 2 * size
+    return inverse
+
+
+_invert.defvjp(
+    lambda lower: (_invert(lower),) * 2, lambda inverse, d: (-_matmul(_matmul(inverse.mT, d), inverse.mT),)
+)
+
+
 def _summarise(tokens: _Tokens) -> _Chunk:
     """Each correction depends on the earlier ones through a triangular system, which is solved once."""
     k_CHK, dtype = tokens.k_THK, tokens.k_THK.dtype
     (total_HGC, decay_HGCC), beta_HGC = _decays(tokens), jnp.moveaxis(tokens.beta_THG, 0, -1)
     overlap_HGCC = beta_HGC[..., None] * _product("thk,shk->hts", k_CHK, k_CHK, dtype)[:, None] * decay_HGCC
-    identity = jnp.broadcast_to(jnp.eye(len(k_CHK)), overlap_HGCC.shape)
-    inverse_HGCC = jax.lax.linalg.triangular_solve(
-        jnp.tril(overlap_HGCC, -1), identity, left_side=True, lower=True, unit_diagonal=True
-    )
-    mixing_HGCC = inverse_HGCC * beta_HGC[..., None, :]
+    mixing_HGCC = _invert(jnp.tril(overlap_HGCC, -1)) * beta_HGC[..., None, :]
     own = _product("hgts,shgv->hgtv", mixing_HGCC, tokens.v_THGV, dtype)
     taken = _product("hgts,shk->hgtk", mixing_HGCC * jnp.exp(total_HGC)[..., None, :], k_CHK, dtype)
     keys = decay_HGCC[..., -1, :, None] * k_CHK.swapaxes(0, 1)[:, None]

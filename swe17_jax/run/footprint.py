@@ -74,8 +74,13 @@ def training_memory(model: ModelConfig, workload: Workload, mesh: AbstractMesh) 
     temporaries = int(_GAPS * (copy + _gradient_temporaries(model, workload, mesh)))
     return {
         "train": held | {"batch": batch, "temporaries": temporaries},
-        "update": held | {"temporaries": 2 * max(sizes) if is_muon else max(sizes)},
+        "update": held | {"temporaries": (2 if is_muon else 1) * max(sizes) * _abreast(model)},
     }
+
+
+def _abreast(model: ModelConfig) -> int:
+    """XLA works on the weights of a loop's stacks side by side."""
+    return max(map(len, model.cycles))
 
 
 @functools.cache
@@ -102,7 +107,8 @@ def _gradient_temporaries(model: ModelConfig, workload: Workload, mesh: Abstract
         products = tokens * _product_channels(model, stack, tensor) * width
         if workload.optimizer.remat == "off":
             saved += stack.length * products
-        busiest = max(busiest, 2 * products + 3 * sum(layer_weights(model, stack, mesh)) * width)
+        gathered = sum(layer_weights(model, stack, mesh)) * _abreast(model)
+        busiest = max(busiest, 2 * products + 3 * gathered * width)
     # The loss has the whole output head, and its gradient in float32.
     loss = model.vocab_size * hidden * (width + 4) + tokens * (8 * hidden + 32 * workload.kept_per_token)
     return saved + max(busiest, loss)
