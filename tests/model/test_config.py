@@ -85,6 +85,7 @@ def test_a_refusal_names_its_cause(changes, cause):
         ("Qwen3-8B", 8_190_735_360),
         ("Qwen3-30B-A3B", 30_532_122_624),
         ("Qwen3-Coder-480B-A35B-Instruct", 480_154_875_392),
+        ("Qwen3.5-35B-A3B", 34_660_610_688),  # the language model alone
         ("DeepSeek-V3", 671_026_419_200),  # without its layer for multi-token prediction
         ("Kimi-K2-Instruct", 1_026_408_232_448),
         ("Kimi-K2.5", 1_026_408_232_448),  # without the vision tower
@@ -95,12 +96,9 @@ def test_published_configs_give_the_published_sizes(name, parameters):
     assert count_parameters(published(name)) == parameters
 
 
-@pytest.mark.parametrize(
-    ("name", "cause"), [("Kimi-K2.7-Code-NVFP4", "NVFP4"), ("Qwen3.5-35B-A3B", "qwen3_5_moe")]
-)
-def test_other_published_configs_are_refused_by_name(name, cause):
-    with pytest.raises(InputError, match=cause):
-        published(name)
+def test_a_published_quantization_that_we_lack_is_refused_by_name():
+    with pytest.raises(InputError, match="NVFP4"):
+        published("Kimi-K2.7-Code-NVFP4")
 
 
 @pytest.mark.parametrize(("factor", "scale"), [(64, 0.144680), (32, 0.130861), (40, 0.135234)])

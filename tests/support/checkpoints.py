@@ -105,6 +105,8 @@ def settings(**changes):
 # Kimi's head sizes, which decide whether a kernel takes it.
 SMALL_KIMI = settings(**KIMI) | {"qk_nope_head_dim": 128, "qk_rope_head_dim": 64, "v_head_dim": 128}
 SMALL_KIMI |= {"hidden_size": 256, "moe_intermediate_size": 256, "vocab_size": 1024}
+SMALL_QWEN3_5 = settings(**QWEN3_5_MOE) | {"hidden_size": 256, "moe_intermediate_size": 128, "head_dim": 256}
+SMALL_QWEN3_5 |= {"num_hidden_layers": 2, "layer_types": ["linear_attention", "full_attention"]}
 
 
 def large_weights(rng, name, shape):

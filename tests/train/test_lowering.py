@@ -8,12 +8,12 @@ import pytest
 from swe17_jax.config import OptimizerConfig
 from swe17_jax.distributed.sharding import make_mesh
 from swe17_jax.kernels import attention, grouped_matmul
-from swe17_jax.model.config import read_config
+from swe17_jax.model.config import LoraConfig, read_config
 from swe17_jax.recipe.objective import Objective
 from swe17_jax.recipe.sampling import SamplingConfig
 from swe17_jax.train.gradient import rl_loss
 from swe17_jax.train.learner import Learner
-from tests.support.checkpoints import SMALL_KIMI
+from tests.support.checkpoints import SMALL_KIMI, SMALL_QWEN3_5
 
 MODEL = read_config(SMALL_KIMI | {"num_hidden_layers": 1, "first_k_dense_replace": 0})
 LENGTH = 4096
@@ -34,3 +34,16 @@ def test_the_step_lowers_with_flash_attention_and_no_scores(monkeypatch, platfor
     shapes = {tuple(map(int, shape.split("x"))) for shape in re.findall(r"tensor<([\dx]+)x[a-z]", text)}
     assert any(LENGTH in shape for shape in shapes)
     assert not [shape for shape in shapes if sum(size >= LENGTH // 4 for size in shape) > 1]
+
+
+def test_recurrent_layers_and_adapters_lower_for_a_tpu(monkeypatch):
+    ranks = set()
+    monkeypatch.setattr(
+        grouped_matmul, "kernel_for", lambda x: ranks.update(x.shape[1:]) or grouped_matmul.MEGABLOX
+    )
+    model, mesh = read_config(SMALL_QWEN3_5).with_lora(LoraConfig(rank=8)), make_mesh(expert=2)
+    loss = rl_loss(SamplingConfig(), Objective())
+    learner = Learner(OptimizerConfig(remat="on"), model, loss, 512, "bfloat16", mesh, kernel=attention.TPU)
+    with jax.set_mesh(mesh):
+        assert "@tgmm" in learner.trace()["gradient"].lower(lowering_platforms=("tpu",)).as_text()
+    assert ranks == {128, 256}  # the adapters' 8 are padded to what the kernel takes
