@@ -10,9 +10,10 @@ from tests.support.tiny_kimi import run_on_two_pairs, start_pair, write_tiny_kim
 
 
 @pytest.mark.pod
-def test_a_run_survives_a_kill_and_its_replay_matches(tmp_path):
+@pytest.mark.parametrize("rank", [0, 2])
+def test_a_run_survives_a_kill_and_its_replay_matches(tmp_path, rank):
     write_tiny_kimi(tmp_path / "model", num_hidden_layers=2, first_k_dense_replace=0)  # half the compiling
-    run_on_two_pairs(tmp_path, 6, {5: signal.SIGKILL})
+    run_on_two_pairs(tmp_path, 6, {5: signal.SIGKILL}, f"--lora.rank={rank}")
 
 
 @pytest.mark.slow

@@ -18,14 +18,16 @@ from flax.traverse_util import flatten_dict, unflatten_dict
 from swe17_jax.distributed.sharding import make_mesh
 from swe17_jax.engine.config import EngineConfig
 from swe17_jax.engine.native.engine import JaxEngine
+from swe17_jax.model.hf.hub import Model
+from swe17_jax.model.lora import FROZEN, is_adapter
 from swe17_jax.presets import PRESETS
 from swe17_jax.recipe.sampling import SamplingConfig, draw, draw_each
 from swe17_jax.run import preset
 from swe17_jax.run.create import create_or_resume
 from swe17_jax.store.backends import open_store
+from swe17_jax.sync.base import write_base
 from swe17_jax.sync.config import SyncConfig
 from swe17_jax.sync.publisher import Publisher
-from swe17_jax.sync.subscriber import Subscriber
 from swe17_jax.tasks.files import dump_tasks
 from tests.agent.scripted import TASK, TOKENIZER
 from tests.support.checkpoints import byte_tokenizer_files, tiny_model, write_tiny_model
@@ -148,14 +150,19 @@ def test_refusals_come_before_any_model_is_read(capsys, monkeypatch, flags, caus
 
 @pytest.mark.slow
 def test_it_follows_a_run_and_drops_no_request(tmp_path, laptop):
+    """With LoRA, so it needs the base as well as each version."""
     write_tiny_model(tmp_path / "model", files=byte_tokenizer_files(), vocab_size=TOKENIZER.size)
     (tmp_path / "tasks.jsonl").write_bytes(dump_tasks([TASK]))
     paths = {name: tmp_path / "tasks.jsonl" for name in ("tasks", "eval_tasks")}
-    config = preset(run_dir=tmp_path / "run", model=tmp_path / "model", **paths)
+    config = preset(run_dir=tmp_path / "run", model=tmp_path / "model", **paths | {"lora.rank": 2})
     store = open_store(config.run_dir)
     create_or_resume(store, config, PRESETS["default"])
+    models = [tiny_model(10 + step, rank=2, vocab_size=TOKENIZER.size) for step in range(4)]
+    weights = [flatten_dict(jax.tree.map(lambda x: x.astype(FROZEN), m.params), sep="/") for m in models]
+    adapters = [{name: x for name, x in each.items() if is_adapter(name)} for each in weights]
+    write_base(store, 0, {name: x for name, x in weights[0].items() if not is_adapter(name)})
     publisher = Publisher(store, 0, SyncConfig())
-    publisher.publish(0, flatten_dict(MODEL.params, sep="/"))
+    publisher.publish(0, adapters[0])
 
     flags = [f"--run_dir={config.run_dir}", "--port=0", "--engine.slots=4", "--agent.context=128"]
     process = start("serve", *flags, environment={"SWE17_API_KEY": "secret"}, stderr=subprocess.PIPE)
@@ -173,19 +180,13 @@ def test_it_follows_a_run_and_drops_no_request(tmp_path, laptop):
             clients = [pool.submit(keep_asking) for _ in range(4)]
             for step in range(1, 4):
                 until(lambda: f"version-{step - 1}" in seen or any(each.done() for each in clients))  # noqa: B023
-                publisher.publish(
-                    step, flatten_dict(tiny_model(step + 10, vocab_size=TOKENIZER.size).params, sep="/")
-                )
+                publisher.publish(step, adapters[step])
             for each in clients:
                 each.result(120)
         assert seen == {f"version-{n}" for n in range(4)}
 
-        (subscriber := Subscriber(store)).history.refresh()
-        subscriber.advance(3)
-        params = jax.tree.map(lambda x: x.astype(np.float32), unflatten_dict(subscriber.weights, sep="/"))
-        assert text(client, temperature=0, max_tokens=8) == likeliest(
-            dataclasses.replace(MODEL, params=params), 8
-        )
+        params = unflatten_dict({n: np.float32(x) for n, x in (weights[0] | adapters[3]).items()}, sep="/")
+        assert text(client, temperature=0, max_tokens=8) == likeliest(Model(models[0].config, params), 8)
 
         chunks = client.chat.completions.create(model="m", messages=HELLO, stream=True)
         process.send_signal(signal.SIGTERM)

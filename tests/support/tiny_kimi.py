@@ -39,11 +39,11 @@ def start_pair(cluster, name, command, *flags):
     ]
 
 
-def run_on_two_pairs(folder, steps, strikes):
+def run_on_two_pairs(folder, steps, strikes, *flags):
     """`strikes` maps steps to the signal that the trainer's second process then gets. Checks the outcome."""
     store = FolderStore(folder / "run")
     train = "--preset=tiny", f"--model={folder / 'model'}", f"--steps={steps}", "--rollout.eval_every=0"
-    train += "--devices.expert_parallel=2", "--train.checkpoint_every=3", "--sync.snapshot_every=3"
+    train += "--devices.expert_parallel=2", "--train.checkpoint_every=3", "--sync.snapshot_every=3", *flags
     play = "--devices.tensor_parallel=2", "--devices.data_parallel=2", "--engine.steps_per_call=2"
     with Cluster(store, folder / "logs", {"JAX_DISABLE_MOST_OPTIMIZATIONS": "1"}) as cluster:
         start_pair(cluster, "host", "rollout", *play)

@@ -311,6 +311,8 @@ def test_eval_and_calibrate_use_a_server(site, serve, tmp_path, capsys, laptop):
 
 @pytest.mark.slow
 def test_a_jax_host_and_a_vllm_host_feed_one_run(site, serve, tmp_path):
+    """With LoRA, so the one gets a base and adapters, and the other a merged model."""
+
     def kinds():
         groups = (g for entry in ledger.read_ledger(store) for g in ledger.load_groups(store, entry))
         return {
@@ -320,7 +322,7 @@ def test_a_jax_host_and_a_vllm_host_feed_one_run(site, serve, tmp_path):
     store = FolderStore(tmp_path / "run")
     serve(key=KEY)
     with Cluster(store, tmp_path / "logs", {"VLLM_API_KEY": KEY}) as cluster:
-        plugin = site.start_trainer(cluster, "--steps=9999")
+        plugin = site.start_trainer(cluster, "--steps=9999", "--lora.rank=2")
         site.follow(cluster, tmp_path / "served")
         cluster.start("vllm", "rollout", plugin, "--engine=vllm", f"--engine.servers={site.addresses[0]}")
         cluster.wait(kinds, "a step on the server's groups")
