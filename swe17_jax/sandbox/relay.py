@@ -2,7 +2,8 @@
 
 This file is sent into the sandbox as text, so it imports nothing of ours and keeps to Python 3.6. `tunnel.py`
 is its other end. Each line between the two is a connection's number, a space and some bytes in base64. A line
-with no bytes closes the connection. The first line in is the command and its variables, as JSON.
+with no bytes closes the connection. The first line in is the command and its variables, as JSON, and each
+later one is acknowledged with an empty line for the number 0.
 """
 
 import binascii
@@ -55,6 +56,7 @@ def _carry_in() -> None:
     for line in sys.stdin.buffer:
         number, _, text = line.partition(b" ")
         data = binascii.a2b_base64(text)
+        _send(0, b"")
         try:
             if data:
                 _connections[int(number)].sendall(data)

@@ -5,6 +5,7 @@ own stdin and stdout, which is the one channel that bubblewrap, containers and p
 """
 
 import base64
+import collections
 import contextlib
 import inspect
 import json
@@ -19,6 +20,9 @@ _SOURCE = inspect.getsource(relay)
 _LINE = re.compile(rb"(\d{1,9}) ([A-Za-z0-9+/=]*)")
 _MAX_LINE_BYTES = 1 << 17
 _MAX_CONNECTIONS = 256
+# Less than a pipe holds is ever on its way in. Writing more could block us, while a container's engine is
+# blocked in writing to us.
+_PIECE_BYTES, _UNACKNOWLEDGED = 8 << 10, 4
 _STALLED_S = 30.0  # a connection whose server reads nothing for so long is closed
 
 
@@ -36,7 +40,8 @@ class Tunnel:
         self._serve = serve
         self._connections: dict[int, socket.socket] = {}
         self._partial = b""  # the start of a line
-        self._lines: list[bytes] = []  # to be sent
+        self._lines: collections.deque[bytes] = collections.deque()  # to be sent
+        self._on_their_way = -1  # the first line is not acknowledged
 
     def run(
         self, sandbox: Sandbox, command: str, variables: Mapping[str, str], addresses: Mapping[str, str]
@@ -59,24 +64,30 @@ class Tunnel:
                 self._deliver(int(found[1]), base64.b64decode(found[2]))
 
     def lines_to_send(self) -> list[bytes]:
-        """What the server has written since the last call."""
+        """What the server has written, as far as the relay has room for it."""
         for number, connection in list(self._connections.items()):
             connection.setblocking(False)
             try:
-                while data := connection.recv(1 << 16):
+                while data := connection.recv(_PIECE_BYTES):
                     self._lines.append(b"%d %s" % (number, base64.b64encode(data)))
             except BlockingIOError:
                 continue
             except OSError:
                 pass
             self._close(number)
-        lines, self._lines = self._lines, []
-        return lines
+        count = min(len(self._lines), _UNACKNOWLEDGED - self._on_their_way)
+        self._on_their_way += count
+        return [self._lines.popleft() for _ in range(count)]
 
     def _deliver(self, number: int, data: bytes) -> None:
+        if not number:
+            self._on_their_way = max(self._on_their_way - 1, 0)
+            return
         if data and number not in self._connections and len(self._connections) < _MAX_CONNECTIONS:
             self._connections[number], theirs = socket.socketpair()
             self._serve(theirs)
+        elif data and number not in self._connections and len(self._lines) < _MAX_CONNECTIONS:
+            self._lines.append(b"%d " % number)  # it is one too many
         if not (data and (connection := self._connections.get(number))):
             self._close(number)
             return
@@ -89,4 +100,4 @@ class Tunnel:
     def _close(self, number: int) -> None:
         if connection := self._connections.pop(number, None):
             connection.close()
-        self._lines.append(b"%d " % number)
+            self._lines.append(b"%d " % number)

@@ -45,10 +45,10 @@ def run(sandbox, tunnel, code):
 def test_bytes_go_both_ways_on_several_connections_and_the_sandbox_goes_on(sandbox):
     def reverse(connection):
         with connection, connection.makefile("rb") as reader:
-            connection.sendall(reader.read(200_000)[::-1])
+            connection.sendall(reader.read(1_000_000)[::-1])
 
     code = """
-sent = [os.urandom(200_000) for _ in range(3)]
+sent = [os.urandom(1_000_000) for _ in range(3)]
 lines = [connect() for _ in sent]
 for line, data in zip(lines, sent):
     line.sendall(data)
@@ -72,6 +72,14 @@ def test_a_command_is_stopped_while_the_server_is_still_writing(sandbox):
     tunnel = Tunnel(in_thread(flood), 120)
     assert run(sandbox, tunnel, "line = connect(); line.send(b'.'); time.sleep(300)").exit_code
     assert tunnel.spent_s < 100 and sandbox.run(["sh", "-c", "echo next"]).stdout == "next\n"
+
+
+def test_little_is_sent_until_the_relay_has_taken_it():
+    tunnel = Tunnel(lambda connection: connection.sendall(b"x" * 100_000), 1)
+    tunnel.hear(b"1 aGk=\n")
+    assert 0 < sum(map(len, tunnel.lines_to_send())) < 1 << 16 and not tunnel.lines_to_send()
+    tunnel.hear(b"0 \n")
+    assert len(tunnel.lines_to_send()) == 1
 
 
 def test_lines_that_are_not_the_relays_are_dropped():
