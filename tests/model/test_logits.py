@@ -89,6 +89,11 @@ def randomised(model):
     rng = np.random.default_rng(0)
     for key, parameter in model.named_parameters():
         parameter.data = torch.from_numpy(large_weights(rng, key, tuple(parameter.shape)))
+    for module in model.modules():
+        # These multiply by 1 + their weight. At twice the scale of the other models' norms, float32's own
+        # rounding grows to about 1e-3 over six layers.
+        if type(module).__name__ in ("Qwen3_5RMSNorm", "Qwen3_5MoeRMSNorm"):
+            module.weight.data -= 1
     for key, buffer in model.named_buffers():
         if key.endswith("e_score_correction_bias"):  # bfloat16 could not tell these apart
             buffer.data = torch.from_numpy(4 + 0.05 * rng.standard_normal(len(buffer), np.float32))
