@@ -126,8 +126,8 @@ def test_the_tasks_workdir_wins_and_its_bashrc_is_not_read(config, repo):
 
 
 def test_isolation(config, way, monkeypatch):
-    monkeypatch.setenv("no_proxy", "127.0.0.1")
-    monkeypatch.setenv("https_proxy", "http://name:password@proxy.invalid")
+    if config.kind != "kubernetes":  # whose client would go through it
+        monkeypatch.setenv("https_proxy", "http://name:password@proxy.invalid")
     with opened(config, way[1]()) as sandbox:
         script = "pwd; grep -E 'CapEff|NoNewPrivs' /proc/self/status; echo $https_proxy"
         assert sh(sandbox, script) == ["/workspace", "CapEff:", f"{0x200404FB:016x}", "NoNewPrivs:", "1"]
