@@ -36,7 +36,7 @@ class OptimizerConfig:
     name: str = option("muon", "Muon for the matrices, or AdamW for everything.", choices=("muon", "adamw"))
     learning_rate: float = option(
         8e-5,
-        f"Muon's update is scaled to the usual size of AdamW's. Under LoRA, {LORA_RATE} times this.",
+        f"Muon's update is scaled to the usual size of AdamW's. LoRA: up to {LORA_RATE} times this.",
     )
     momentum: float = option(0.95, "Muon's Nesterov momentum.")
     weight_decay: float = option(0.0, "Decoupled weight decay.")

@@ -1,5 +1,6 @@
 """Ready-made runs: settings, tasks and, for the small ones, a model."""
 
+import math
 import os
 from typing import Any, TypeVar
 
@@ -42,5 +43,11 @@ def _for_harness(given: dict[str, Any]) -> dict[str, Any]:
 
 
 def _for_lora(defaults: dict[str, Any], given: dict[str, Any]) -> dict[str, Any]:
-    rates = [name for name in defaults if name.endswith(".learning_rate") and given.get("lora.rank")]
-    return {name: round(LORA_RATE * defaults[name], 12) for name in rates}
+    """An adapter's step moves the weights by about alpha / √(rank × width) of a full step of the same rate.
+
+    So a pretrained model needs a higher rate, less so at a low rank. A preset's own narrow model does not.
+    """
+    rank = max(given.get("lora.rank", 0), 0)
+    factor = (1 if PRESETS[defaults["preset"]].model else LORA_RATE) * min(1, math.sqrt(rank / 8))
+    rates = [name for name in defaults if name.endswith(".learning_rate") and rank]
+    return {name: round(factor * defaults[name], 12) for name in rates}

@@ -96,6 +96,7 @@ def test_it_trains_resumes_replays_and_exports_with_one_copy_of_the_base(
 
 
 def test_the_default_rate_is_higher_and_a_given_one_stands():
-    assert preset(**{"lora.rank": 4}).optimizer.learning_rate == 8e-4
-    assert preset("tiny", **{"lora.rank": 4}).optimizer.learning_rate == 1e-2
+    rates = [preset(**{"lora.rank": rank}).optimizer.learning_rate for rank in (0, 2, 8, 64)]
+    assert rates == [8e-5, 4e-4, 8e-4, 8e-4]
+    assert preset("tiny", **{"lora.rank": 8}).optimizer.learning_rate == 1e-3  # ten times that ruins it
     assert preset(**{"lora.rank": 4, "optimizer.learning_rate": 1e-5}).optimizer.learning_rate == 1e-5
