@@ -13,6 +13,7 @@ from swe17_jax.distributed.config import DeviceConfig
 from swe17_jax.engine.config import EngineConfig
 from swe17_jax.engine.native.engine import JaxEngine
 from swe17_jax.errors import require
+from swe17_jax.model.config import LoraConfig
 from swe17_jax.model.hf import hub
 from swe17_jax.model.transformer import compute_dtype
 from swe17_jax.options import option, override, section
@@ -65,10 +66,12 @@ async def run_server(config: ServeConfig) -> None:
     with listen(config.host, config.port, key) as listener:
         check_devices(config.devices)
         store = open_store(config.run_dir) if config.run_dir else None
-        files = read_model_files(store, read_run(store)) if store else hub.read_files(config.model)
-        model, tokenizer = hub.config_of(files), Tokenizer(files)
         if store:
-            model = model.with_lora(stored_config(read_run(store), config.run_dir).lora)
+            record = read_run(store)
+            files, lora = read_model_files(store, record), stored_config(record, config.run_dir).lora
+        else:
+            files, lora = hub.read_files(config.model), LoraConfig()
+        model, tokenizer = hub.config_of(files).with_lora(lora), Tokenizer(files)
         context = config.agent.context or min(model.max_positions, _DEFAULT_CONTEXT)
         require(context <= model.max_positions, f"--agent.context is past the model's {model.max_positions}")
         dtype = compute_dtype(config.devices.dtype)

@@ -64,6 +64,11 @@ class Query:
             raise InputError("a message holds half of a surrogate pair") from None
 
     @property
+    def answered(self) -> int:
+        """How many of the messages lead up to the last reply, itself included. 0 if there is none."""
+        return max((n for n, m in enumerate(self.messages, 1) if m["role"] == "assistant"), default=0)
+
+    @property
     def schemas(self) -> list[Mapping[str, Any]]:
         """The tools, as chat templates take them."""
         return [tool.schema for tool in self.tools.values()]

@@ -42,7 +42,7 @@ class Histories:
 
     def origin(self, query: Query) -> Origin | None:
         """Looks for the query's last reply, with all that comes before it."""
-        count = max((n for n, m in enumerate(query.messages, 1) if m["role"] == "assistant"), default=0)
+        count = query.answered
         found = self._replies.get(_digest(query, query.messages[:count]))
         return found and Origin(count, *found)
 

@@ -162,8 +162,9 @@ class HarnessPlayer:
 
     async def _await_turn(self, query: Query, renderer: Renderer) -> None:
         """Returns if the limits allow another reply. Otherwise it ends the episode."""
-        if self._turns and self._config.total_observation_tokens:
-            self._observed += len(renderer.tokenizer.encode(_observation(query.messages)))
+        if self._turns and query.answered and self._config.total_observation_tokens:
+            observation = "\n".join(message["content"] for message in query.messages[query.answered :])
+            self._observed += len(renderer.tokenizer.encode(observation))
         while (stop := self._limit_reached()) and self._in_flight:  # those may leave some of what they hold
             self._answered.clear()
             await self._answered.wait()
@@ -245,9 +246,3 @@ class HarnessPlayer:
         if _NOT_FOUND.search(self.last_words) and not self._turns:
             cause += ". The sandbox has only the task's files, --sandbox.packages and --sandbox.toolchains"
         return cause
-
-
-def _observation(messages: Sequence[Message]) -> str:
-    """The text that follows the last reply."""
-    last = max((n for n, m in enumerate(messages, 1) if m["role"] == "assistant"), default=len(messages))
-    return "\n".join(message["content"] for message in messages[last:])
