@@ -34,19 +34,35 @@ def attention_channels(model: ModelConfig) -> tuple[int, int]:
     return model.head_size, model.head_size
 
 
-def training_flops(model: ModelConfig, length: int, head_rows: int, remat: bool = False) -> int:
-    """Returns the FLOPs of one token's forward and backward pass, in a causal sequence of `length` tokens.
+def forward_flops(model: ModelConfig, length: int, head_rows: int) -> int:
+    """Returns the FLOPs of one token's forward pass, in a causal sequence of `length` tokens.
 
     `head_rows` is how many logits a token needs: its kept-set's size, or the whole vocabulary.
-    With `remat`, the layers' second forward pass counts too.
     """
     attention = len(model.attention_layers) * model.heads * sum(attention_channels(model)) * (length + 1) // 2
     if r := model.recurrent:  # a token reads the state twice, and writes it once
         attention += len(r.layers) * r.value_heads * 3 * r.key_size * r.value_size
-    weights, head = weights_per_token(model), head_rows * model.hidden_size
-    frozen = weights_per_token(dataclasses.replace(model, lora=LoraConfig())) + head if model.lora.rank else 0
+    return 2 * (weights_per_token(model) + attention + head_rows * model.hidden_size)
+
+
+def training_flops(model: ModelConfig, length: int, head_rows: int, remat: bool = False) -> int:
+    """Adds the backward pass to `forward_flops`, and with `remat` the layers' second forward pass."""
+    total = 3 * forward_flops(model, length, head_rows) + (forward_flops(model, length, 0) if remat else 0)
+    if not model.lora.rank:
+        return total
     # A frozen matrix passes the gradient on, but has none of its own.
-    return 2 * ((4 if remat else 3) * (weights + attention) + 3 * head - frozen)
+    frozen = weights_per_token(dataclasses.replace(model, lora=LoraConfig())) + head_rows * model.hidden_size
+    return total - 2 * frozen
+
+
+def kl_flops(model: ModelConfig, scorer: ModelConfig, length: int) -> int:
+    """Returns what a KL term adds for one token: the scorer's forward pass, and both models' logits.
+
+    The backward pass computes the logits again, and then the gradients of the model's own.
+    """
+    products = 3 if model.lora.rank else 4
+    logits = 2 * products * model.vocab_size * model.hidden_size
+    return forward_flops(scorer, length, 2 * scorer.vocab_size) + logits
 
 
 def muon_flops(model: ModelConfig) -> int:

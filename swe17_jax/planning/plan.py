@@ -17,13 +17,15 @@ from swe17_jax.model.hf import hub
 from swe17_jax.model.transformer import count_parameters
 from swe17_jax.planning import compiled, estimated
 from swe17_jax.planning.config import PlanConfig
-from swe17_jax.planning.flops import muon_flops, training_flops
+from swe17_jax.planning.flops import forward_flops, kl_flops, muon_flops, training_flops
 from swe17_jax.planning.needs import Needs
 from swe17_jax.planning.roofline import roofline
 from swe17_jax.planning.traffic import bytes_by_kind
+from swe17_jax.recipe.objective import needs_whole_episodes
 from swe17_jax.run.devices import choose_mesh, on_devices
 from swe17_jax.run.engine_layout import choose_engine_mesh, fit_cache, most_cache_tokens
 from swe17_jax.run.footprint import Workload
+from swe17_jax.run.plugin import load_objective
 from swe17_jax.run.roles import kept_per_token
 from swe17_jax.train.losses import replays
 
@@ -116,8 +118,12 @@ def _step_costs(
     rows_on_a_device, length = workload.rows(model)
     rows = rows_on_a_device * ways(mesh, "batch")
     head_rows = workload.kept_per_token if replays(config.sampling, config.loss) else model.vocab_size
+    per_token = training_flops(model, length, head_rows, config.optimizer.remat != "off")
+    per_token += sum(kl_flops(model, scorer, length) for scorer in workload.scorers(model).values())
+    if needs_whole_episodes(load_objective(config.objective, config.loss)):
+        per_token += forward_flops(model, length, head_rows)
     flops = {
-        "train": rows * length * training_flops(model, length, head_rows, config.optimizer.remat != "off"),
+        "train": rows * length * per_token,
         "update": muon_flops(model) if config.optimizer.name == "muon" else 0,
     }
     passes = -(-config.train.groups_per_step * config.rollout.group_size // rows)

@@ -76,6 +76,18 @@ def test_the_roofline_of_a_step_that_arithmetic_bounds(tmp_path, capsys, monkeyp
     assert step["step_s"] == pytest.approx((3 * flops["train"] + flops["update"]) / 8 / 459e12)
 
 
+def test_further_forward_passes_are_counted(tmp_path, capsys, monkeypatch):
+    """Without recomputation, a forward pass is a third of a token's work."""
+    monkeypatch.setattr(planning, "has_tpu_compiler", lambda: False)
+    (tmp_path / "config.json").write_text(json.dumps(QWEN3_8B))
+    flags = f"--model={tmp_path}", "--topology=v5p:2x2x2", "--role=train", "--optimizer.remat=off"
+    plain, gspo, kl, distil = (
+        json_lines(capsys, "plan", *flags, flag)[0]["flops"]["train"]
+        for flag in ("--loss.kind=ppo", "--loss.kind=gspo", "--loss.kl=0.1", f"--loss.teacher={tmp_path}")
+    )
+    assert 4 * plain == 3 * gspo and gspo < kl == distil
+
+
 @pytest.mark.parametrize(
     ("variables", "share"),
     [({}, 0.75), ({"XLA_CLIENT_MEM_FRACTION": ".9"}, 0.9), ({"XLA_PYTHON_CLIENT_MEM_FRACTION": "0.5"}, 0.5)],
