@@ -18,7 +18,7 @@ from swe17_jax.progress import say
 from swe17_jax.protocols import Store
 from swe17_jax.records import Task
 from swe17_jax.run.devices import mesh_for
-from swe17_jax.run.fingerprints import of_harness, of_objective, of_plugin, of_task_files
+from swe17_jax.run.fingerprints import of_harness, of_objective, of_objects, of_plugin, of_task_files
 from swe17_jax.run.fork import create_fork
 from swe17_jax.run.fork_point import ForkPoint
 from swe17_jax.run.load import FILE_BYTES, StoredRun, read_stored, shared_settings
@@ -105,8 +105,8 @@ def _create(store: Store, config: RunConfig, preset: Preset) -> Params:
     task_files, sources = store_tasks(tasks, eval_tasks)
     objects |= task_files
     objects |= teacher_objects(config, files, limits.context)
+    fingerprints = of_objects(objects)
     for key, data in objects.items():
-        require(len(data) <= FILE_BYTES, f"{key} would be larger than the limit of {FILE_BYTES:,} bytes")
         vacant = store.get(key, FILE_BYTES) in (None, data)
         require(vacant, f"{store.url(key)} is in the way; choose another --run_dir")
     for folder in (layout.TRAINERS, layout.CHECKPOINTS):
@@ -114,7 +114,6 @@ def _create(store: Store, config: RunConfig, preset: Preset) -> Params:
             not store.list(folder),
             f"{store.url(folder)} is there without a run.json; choose another --run_dir",
         )
-    fingerprints = {key: documents.content_hash(data) for key, data in objects.items()}
     fingerprints |= of_task_files("tasks", config.tasks) | of_task_files("eval_tasks", config.eval_tasks)
     fingerprints |= of_plugin(config.plugin) | of_objective(config.objective, objective)
     fingerprints |= of_harness(config.harness)

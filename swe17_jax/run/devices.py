@@ -64,13 +64,8 @@ def choose_mesh(
     """
 
     def refused(sizes: Sizes) -> str:
-        teacher = workload and workload.teacher
-        theirs = (
-            refusal(teacher, sizes | {"expert": sizes["expert"] if teacher.experts else 1}, count)
-            if teacher
-            else ""
-        )
-        return refusal(model, sizes, count) or (theirs and f"for the teacher, {theirs}")
+        teacher = workload.teacher if workload else None
+        return refusal(model, sizes, count) or (_teachers_refusal(teacher, sizes, count) if teacher else "")
 
     usual, needs = _usual_sizes(model, config, count, slices), {}
     for sizes in (usual, *(_alternatives(model, config, usual, count) if memory else ())):
@@ -155,6 +150,12 @@ def _split_by(model: ModelConfig) -> dict[str, dict[str, int]]:
     if model.experts:
         tensor["channels of an expert"] = model.experts.size
     return {"expert": {"experts": model.experts.count if model.experts else 1}, "tensor": tensor}
+
+
+def _teachers_refusal(teacher: ModelConfig, sizes: Sizes, count: int) -> str:
+    """A dense teacher's rows are spread along the student's expert axis, as along any other batch axis."""
+    reason = refusal(teacher, sizes if teacher.experts else sizes | {"expert": 1}, count)
+    return reason and f"for the teacher, {reason}"
 
 
 def refusal(model: ModelConfig, sizes: Sizes, count: int) -> str:

@@ -8,10 +8,18 @@ import numpy as np
 from swe17_jax.config import RunConfig
 from swe17_jax.errors import require
 from swe17_jax.recipe.objective import Objective
+from swe17_jax.run.load import FILE_BYTES
 from swe17_jax.run.plugin import class_name, load_objective, plugin_digest, probe
 from swe17_jax.store import documents
 from swe17_jax.tasks.files import dump_tasks
 from swe17_jax.tasks.mixture import count_sources, is_present, load_mixture, shares_of
+
+
+def of_objects(objects: dict[str, bytes]) -> dict[str, str]:
+    """Hashes of the files that a run stores, by key. One too large to be read back is refused."""
+    for key, data in objects.items():
+        require(len(data) <= FILE_BYTES, f"{key} would be larger than the limit of {FILE_BYTES:,} bytes")
+    return {key: documents.content_hash(data) for key, data in objects.items()}
 
 
 def of_task_files(flag: str, value: str) -> dict[str, str]:

@@ -10,14 +10,21 @@ from swe17_jax.options import flatten
 from swe17_jax.progress import say
 from swe17_jax.protocols import Store
 from swe17_jax.run.devices import mesh_for
-from swe17_jax.run.fingerprints import has_other_tasks, of_harness, of_objective, of_plugin, of_task_files
+from swe17_jax.run.fingerprints import (
+    has_other_tasks,
+    of_harness,
+    of_objective,
+    of_objects,
+    of_plugin,
+    of_task_files,
+)
 from swe17_jax.run.fork_history import choose_inheritance, copy_history
 from swe17_jax.run.fork_point import ForkPoint
-from swe17_jax.run.load import FILE_BYTES, StoredRun, read_stored, shared_settings
+from swe17_jax.run.load import StoredRun, read_stored, shared_settings
 from swe17_jax.run.plugin import load_objective
 from swe17_jax.run.preset_type import Preset
 from swe17_jax.run.task_sets import choose_tasks, drop_unsolvable, require_solvable, store_tasks
-from swe17_jax.run.teacher import teacher_objects
+from swe17_jax.run.teacher import check_teacher, teacher_objects
 from swe17_jax.sandbox import check_sandbox
 from swe17_jax.store import documents, layout
 from swe17_jax.store.results import RunRecord
@@ -62,14 +69,8 @@ def create_fork(store: Store, config: RunConfig, preset: Preset, plays: bool) ->
         fingerprints.pop(layout.TEACHER_CONFIG, None)
         objects |= teacher_objects(config, run.files, run.limits.context)
     elif parent.teacher:
-        require(
-            run.limits.context <= parent.teacher.max_positions,
-            f"--loss.teacher={config.loss.teacher} takes {parent.teacher.max_positions} tokens, "
-            f"and the run's contexts have {run.limits.context}",
-        )
-    for key, data in objects.items():
-        require(len(data) <= FILE_BYTES, f"{key} would be larger than the limit of {FILE_BYTES:,} bytes")
-        fingerprints[key] = documents.content_hash(data)
+        check_teacher(config, run.model, parent.teacher, run.limits.context)
+    fingerprints |= of_objects(objects)
 
     # Checking tasks takes long, and a running parent may have moved on.
     checkpoint = point.checkpoint(source)

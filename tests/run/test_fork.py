@@ -196,6 +196,17 @@ def test_a_teacher_is_copied_unless_it_is_changed(parent):
     assert not fork("fork", run_dir="none", **{"loss.teacher": ""}).list("teacher")
 
 
+def test_a_mesh_that_the_inherited_teacher_does_not_divide_is_refused(parent, monkeypatch):
+    write_tiny_model(
+        Path("teacher"), files=byte_tokenizer_files(), vocab_size=TOKENIZER.size, intermediate_size=45
+    )
+    fork("parent", **{"loss.teacher": "teacher"})
+    monkeypatch.setattr(jax, "devices", lambda: jax.local_devices()[:2])
+    with pytest.raises(InputError, match=r"for the teacher, .* 45 MLP channels"):
+        fork("fork", run_dir="split", **{"devices.tensor_parallel": 2})
+    assert not FolderStore("split").list("")
+
+
 def test_bad_forks_are_refused_before_anything_is_written(parent, capsys):
     FolderStore("mine").put("weights/notes.txt", b"mine")
     shutil.copytree("parent", "other")
