@@ -102,6 +102,19 @@ def row_length(context: int, model: ModelConfig) -> int:
     return max(512 if model.hidden_size >= 512 else 256, -(-context // unit) * unit)
 
 
+def _abstract_state(model: ModelConfig, optimizer: optax.GradientTransformation, mesh: Mesh) -> TrainState:
+    """The shape, dtype and sharding of each array of the state."""
+    shapes = lora.trained(model, param_shapes(model))
+    by_path = dict(jax.tree.leaves_with_path(lora.trained(model, param_shardings(model, mesh))))
+
+    def describe(path: Any, x: Any) -> jax.ShapeDtypeStruct:
+        # An optimizer's moments have their parameter's path at the end of their own.
+        place = next((by_path[path[i:]] for i in range(len(path)) if path[i:] in by_path), sharding(mesh))
+        return jax.ShapeDtypeStruct(x.shape, x.dtype, sharding=place)
+
+    return jax.tree.map_with_path(describe, TrainState(shapes, jax.eval_shape(optimizer.init, shapes)))
+
+
 class Learner:
     """The weights and optimizer state on a mesh, and the compiled programs that train them.
 
@@ -132,8 +145,11 @@ class Learner:
         self._unit = CHUNK if model.recurrent or (teacher and teacher.recurrent) else 1
         self._loss, self._peak_rate = loss, config.learning_rate
         self._by_episode = isinstance(loss, RlLoss) and needs_whole_episodes(loss.objective)
-        optimizer = make_optimizer(config, model, mesh)
+        self._by_row = sharding(mesh, (None, "batch"), (1, self._rows))
 
+        optimizer = make_optimizer(config, model, mesh)
+        self.abstract_state = _abstract_state(model, optimizer, mesh)
+        self._places = jax.tree.map(lambda x: x.sharding, self.abstract_state)
         self.base = Frozen(model, mesh, lora.frozen)
         # The frozen models of the KL terms. Under LoRA the reference is only adapters, on the same base.
         self.scorers = {
@@ -141,53 +157,54 @@ class Learner:
             for name in (loss.objective.config.kl_weights if isinstance(loss, RlLoss) else ())
         }
 
-        shapes, places, everywhere = param_shapes(model), param_shardings(model, mesh), sharding(mesh)
-        shapes, places = lora.trained(model, shapes), lora.trained(model, places)
-        abstract = TrainState(shapes, jax.eval_shape(optimizer.init, shapes))
-        # An optimizer's moments have their parameter's path at the end of their own.
-        by_path = dict(jax.tree.leaves_with_path(places))
-        self._places = jax.tree.map_with_path(
-            lambda path, _: next(
-                (by_path[path[i:]] for i in range(len(path)) if path[i:] in by_path), everywhere
-            ),
-            abstract,
-        )
-        self.abstract_state = jax.tree.map(
-            lambda x, place: jax.ShapeDtypeStruct(x.shape, x.dtype, sharding=place), abstract, self._places
-        )
-        self._begin = jax.jit(
-            lambda params: TrainState(_masters(params), optimizer.init(params)),
-            out_shardings=self._places,
-        )
-        self._by_row = sharding(mesh, (None, "batch"), (1, self._rows))
         remat = config.remat == "on" or (config.remat == "auto" and platform != "cpu")
         kernel = kernel or kernel_for(mesh.devices.flat[0])
         transformer = Transformer(model, remat, kernel, bool(config.qk_clip), dtype)
-        grads = self._places.params
-        self._zeros = jax.jit(lambda: optax.tree.zeros_like(shapes), out_shardings=grads)
-        batch = Batch(self._by_row, everywhere, everywhere)  # type: ignore[arg-type]
-        how: dict[str, Any] = {"model": transformer, "loss": loss, "replay_routing": replay_routing}
         scorers = {
-            name: Transformer(s.model, False, kernel, False, dtype) for name, s in self.scorers.items()
+            name: Transformer(scorer.model, False, kernel, False, dtype)
+            for name, scorer in self.scorers.items()
         }
+        self._jit_gradient(transformer, scorers, replay_routing, compiler_options(platform))
+        self._jit_update(config, model, optimizer, compiler_options(platform))
+
+    def _jit_gradient(
+        self,
+        model: Transformer,
+        scorers: dict[str, Transformer],
+        replay_routing: bool,
+        options: dict[str, Any],
+    ) -> None:
+        grads, everywhere, shapes = self._places.params, sharding(self._mesh), self.abstract_state.params
+        batch = Batch(self._by_row, everywhere, everywhere)  # type: ignore[arg-type]
+        scorer_places = {name: scorer.places for name, scorer in self.scorers.items()}
+        how: dict[str, Any] = {"model": model, "loss": self._loss, "replay_routing": replay_routing}
+        self._zeros = jax.jit(
+            lambda: jax.tree.map(lambda x: jnp.zeros(x.shape, x.dtype), shapes), out_shardings=grads
+        )
         self._score = jax.jit(
             functools.partial(score, **how),
             in_shardings=(grads, batch, self.base.places),
             out_shardings=everywhere,
-            compiler_options=compiler_options(platform),
+            compiler_options=options,
         )
         self._accumulate = jax.jit(
             functools.partial(accumulate, **how, scorers=scorers),
-            in_shardings=(
-                grads,
-                grads,
-                batch,
-                self.base.places,
-                {n: s.places for n, s in self.scorers.items()},
-            ),
+            in_shardings=(grads, grads, batch, self.base.places, scorer_places),
             out_shardings=(grads, everywhere),
             donate_argnums=1,
-            compiler_options=compiler_options(platform),
+            compiler_options=options,
+        )
+
+    def _jit_update(
+        self,
+        config: OptimizerConfig,
+        model: ModelConfig,
+        optimizer: optax.GradientTransformation,
+        options: dict[str, Any],
+    ) -> None:
+        everywhere = sharding(self._mesh)
+        self._begin = jax.jit(
+            lambda params: TrainState(_masters(params), optimizer.init(params)), out_shardings=self._places
         )
         self._update = jax.jit(
             functools.partial(
@@ -197,10 +214,10 @@ class Learner:
                 max_grad_norm=config.max_grad_norm,
                 qk_clip=config.qk_clip,
             ),
-            in_shardings=(self._places, grads, everywhere, everywhere, everywhere),
+            in_shardings=(self._places, self._places.params, everywhere, everywhere, everywhere),
             out_shardings=(self._places, everywhere),
             donate_argnums=0,
-            compiler_options=compiler_options(platform) | _ONE_PARAMETER_AT_A_TIME,
+            compiler_options=options | _ONE_PARAMETER_AT_A_TIME,
         )
 
     def start(self, params: Params) -> None:
