@@ -30,8 +30,7 @@ VOCABULARY = 2056  # the size of nothing else
 MODEL = tiny_model(**KIMI | {"num_hidden_layers": 2, "first_k_dense_replace": 0}, vocab_size=VOCABULARY)
 ROUNDED = jax.tree.map(lambda x: x.astype(ml_dtypes.bfloat16).astype(np.float32), MODEL.params)
 SAMPLING = SamplingConfig(top_p=0.8, temperature=0.7, max_kept=6)
-# PPO's narrow bounds would turn this model's large bfloat16 errors into other tokens being clipped.
-LOSS = RlLoss(SAMPLING, Objective(LossConfig("masked")))
+LOSS = RlLoss(SAMPLING, Objective())
 OPTIMIZER = OptimizerConfig(learning_rate=1e-3, microbatch_tokens=1, weight_decay=0.1, remat="on", qk_clip=10)
 
 
@@ -144,8 +143,10 @@ def test_replayed_routing_keeps_the_trainer_with_a_sampler_that_chose_otherwise(
     assert_close(grads, expected, 1e-5)
     assert (replayed["routing/recorded_frac"], free["routing/recorded_frac"]) == (1, 0)
 
+    # This random model's rounding errors push ratios past PPO's bounds, which would drop whole tokens.
     model = Transformer(MODEL.config, dtype="bfloat16")
-    narrow = jax.jit(functools.partial(gradient, model=model, loss=LOSS))(ROUNDED, batch)[0]
+    unclipped = RlLoss(SAMPLING, Objective(LossConfig(clip_low=1, clip_high=100)))
+    narrow = jax.jit(functools.partial(gradient, model=model, loss=unclipped))(ROUNDED, batch)[0]
     assert 0.01 < optax.tree.norm(optax.tree.sub(narrow, expected)) / optax.tree.norm(expected) < 0.3
 
     rows = jax.tree.map(lambda x: x[: batch.microbatches, 0], batch.rows)
