@@ -22,7 +22,7 @@ figures: $(VENV)/.installed
 
 # For example: make bench ARGS=muon_vs_optax
 bench: $(VENV)/.installed
-	if nvidia-smi >/dev/null 2>&1; then $(VENV)/bin/pip install 'jax[cuda12]'; fi
+	if nvidia-smi >/dev/null 2>&1; then $(VENV)/bin/pip install "jax[cuda12]==$(THIS_JAX)"; fi
 	$(VENV)/bin/python -m experiments.bench $(ARGS)
 
 # Each writes gpu-check.json or tpu-check.json. Once installed, it needs no network.

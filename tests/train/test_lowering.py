@@ -23,6 +23,8 @@ LENGTH = 4096
 def test_the_step_lowers_with_flash_attention_and_no_scores(monkeypatch, platform, kernel):
     if platform == "tpu":  # Hopper's kernels need the compiler, and tests/planning has it
         monkeypatch.setattr(grouped_matmul, "kernel_for", lambda _: grouped_matmul.MEGABLOX)
+    elif jax.__version_info__ >= (0, 11):  # it asks the mesh which GPU Triton is for, and ours is of CPUs
+        monkeypatch.setattr("jax._src.pallas.triton.gpu_info.get_device_kind", lambda: "NVIDIA H100")
     mesh, loss = make_mesh(expert=2, context=2, tensor=2), RlLoss(SamplingConfig(), Objective())
     optimizer = OptimizerConfig(remat="on", qk_clip=100)
     learner = Learner(optimizer, MODEL, loss, LENGTH, "bfloat16", mesh, kernel=kernel)
