@@ -14,7 +14,7 @@ from swe17_jax.agent.player import Player
 from swe17_jax.agent.runner import EnvironmentRunner, Grader
 from swe17_jax.errors import SandboxError
 from swe17_jax.protocols import Sampler, Sandbox
-from swe17_jax.records import UNPARSEABLE, Episode, Grade, Stop, Task
+from swe17_jax.records import Episode, Grade, Stop, Task
 
 
 @dataclasses.dataclass(frozen=True)
@@ -54,7 +54,7 @@ class Agent:
             tool_s=runner.tool_s,
             detail=grade.detail,
             diff=grade.diff,
-            unparseable=grade.reason in UNPARSEABLE or (is_scored and runner.was_unparseable),
+            unparseable=is_scored and runner.was_unparseable,
         )
 
     @functools.cached_property

@@ -61,7 +61,9 @@ def summarise(evaluation: Evaluation) -> dict[str, float]:
     for source in dict.fromkeys(evaluation.sources):
         if own_rates := [rate for i, rate in rates.items() if evaluation.sources[i] == source]:
             summary[f"pass@1/{source}"] = float(np.mean(own_rates))
-    unparseable = evaluation.unparseable or sum(reason in UNPARSEABLE for reason in reasons)
+    unparseable = evaluation.unparseable
+    if unparseable is None:
+        unparseable = sum(reason in UNPARSEABLE for reason in reasons)
     summary["unparseable_frac"] = unparseable / len(reasons)
     summary["cheat_frac"] = sum(reason.startswith(CHEAT) for reason in reasons) / len(reasons)
     if evaluation.solved:

@@ -103,6 +103,7 @@ def test_with_one_file_sampling_stops_at_the_closing_fence():
 def test_an_unclosed_fence_scores_zero_and_is_not_graded(ending, stop):
     episode, _, graded = play(TOKENIZER.encode(FIXED) + ending)
     assert (episode.score, episode.reason, episode.stop, graded) == (0, "no_code", stop, [])
+    assert episode.unparseable
 
 
 def test_a_reply_is_cut_at_the_end_of_the_context():

@@ -38,6 +38,12 @@ def test_files_last_from_turn_to_turn_and_are_graded():
     assert (played.outcome, played.episode.turns) == (SOLVED, 5) and played.episode.tool_s > 0
 
 
+@pytest.mark.parametrize(("replies", "unparseable"), [([bash("ls"), SUBMIT], False), ([SUBMIT], True)])
+def test_an_episode_that_changes_nothing_is_unparseable_only_if_it_called_no_tool(replies, unparseable):
+    episode = play(*replies).episode
+    assert (episode.reason, episode.unparseable) == ("no_code", unparseable)
+
+
 def test_an_edit_replaces_one_occurrence_or_says_why_not():
     paths = "calc.py", "./calc.py", "/workspace/calc.py"
     played = play(

@@ -1,3 +1,4 @@
+import dataclasses
 import itertools
 
 import numpy as np
@@ -25,6 +26,10 @@ def test_a_broken_sandbox_is_not_a_failure():
     summary = summarise(evaluation([[1, None], [0, 1], [None, None]]))
     assert (summary["pass@1"], summary["pass@2"], summary["errors"]) == (0.75, 1, 3)
     assert summary["unparseable_frac"] == pytest.approx(1 / 6)
+
+
+def test_a_count_of_no_unparseable_episodes_is_believed_over_their_reasons():
+    assert summarise(dataclasses.replace(evaluation([[1, 0]]), unparseable=0))["unparseable_frac"] == 0
 
 
 @pytest.mark.parametrize("passed", [0, 300, 1000])
