@@ -43,9 +43,10 @@ class ReportConfig:
 def write_report(run_dirs: str, out: str) -> None:
     """Writes the HTML report of one run, or of several with commas between. A fork brings its parent."""
     # Matplotlib and JAX are slow to import, and the table needs neither.
+    from swe17_jax.config import RunConfig
     from swe17_jax.report import charts, page
     from swe17_jax.report.gather import gather
-    from swe17_jax.run.load import read_model_files
+    from swe17_jax.run.load import implied_settings, read_model_files, shared_settings
 
     check_output(out)
     # A slip must not replace a task file, or a run's own object.
@@ -57,8 +58,11 @@ def write_report(run_dirs: str, out: str) -> None:
     names = _short_names(stores | parents)
 
     def read(name: str, store: Store) -> page.Run:
-        tokenizer = Tokenizer(read_model_files(store, read_run(store)))
-        return gather(names[name], store, tokenizer, page.EPISODE_BYTES // len(names))
+        record = read_run(store)
+        tokenizer = Tokenizer(read_model_files(store, record))
+        # A record lacks the flags that are newer than it, which would then all seem to differ.
+        flags = shared_settings(RunConfig()) | implied_settings(record) | record.config
+        return gather(names[name], store, flags, tokenizer, page.EPISODE_BYTES // len(names))
 
     runs = [read(name, store) for name, store in stores.items()]
     for name, store in parents.items():

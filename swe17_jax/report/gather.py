@@ -1,6 +1,7 @@
 """Gathers what the report shows: every metric and ledger entry, and a sample of the episodes."""
 
 from collections.abc import Iterator
+from typing import Any
 
 import numpy as np
 from markupsafe import Markup
@@ -24,8 +25,8 @@ _STEPS, _CHEATING_STEPS = 6, 4  # whose episodes are shown
 _GROUPS, _CHEATS = 2, 3  # of each
 
 
-def gather(name: str, store: Store, tokenizer: Tokenizer, room: int) -> page.Run:
-    """Reads one run for the report, with as many episodes as fit in `room` bytes."""
+def gather(name: str, store: Store, flags: dict[str, Any], tokenizer: Tokenizer, room: int) -> page.Run:
+    """Reads the run that has these flags for the report, with as many episodes as fit in `room` bytes."""
     say(f"Reading {plain(name)}")
     record, rows, steps = read_run(store), read_metrics(store), count_steps(store)
     keys = map(layout.ledger, range(1, steps + 1))
@@ -44,8 +45,7 @@ def gather(name: str, store: Store, tokenizer: Tokenizer, room: int) -> page.Run
     episodes = [rendered for _, rendered in sorted(shown, key=lambda pair: pair[0])]
     classes = {flag: record.fingerprints.get(flag, "") for flag in ("plugin", "objective")}
     warning = warn_if_collapsed(store, rows)
-    config = record.config | classes
-    return page.Run(name, config, rows, timeline, episodes, warning, record.parent, record.forked_at)
+    return page.Run(name, flags | classes, rows, timeline, episodes, warning, record.parent, record.forked_at)
 
 
 def _sample(store: Store, rows: list[Row], forked_at: int, steps: int) -> Iterator[tuple[int, str, Episode]]:

@@ -1,6 +1,7 @@
 """The HTML report, most of it as headless Chromium shows it. SCREENSHOTS names a folder for pictures."""
 
 import os
+import re
 import shutil
 from pathlib import Path
 
@@ -10,7 +11,7 @@ from playwright.sync_api import sync_playwright
 
 from swe17_jax.report import charts, page
 from swe17_jax.store import documents, layout
-from swe17_jax.store.results import StepMetrics
+from swe17_jax.store.results import StepMetrics, read_run
 from swe17_jax.tokenizer.text import Tokenizer
 from tests.report.made_up import change_record, group, put_evaluation, write_run
 from tests.support.checkpoints import byte_tokenizer_files, metaspace_tokenizer_files
@@ -133,6 +134,19 @@ def test_a_run_with_no_step_and_one_whose_groups_are_pruned(show, tmp_path):
     tab = show(tmp_path / "new", tmp_path / "pruned")
     assert all(text in tab.inner_text("body") for text in ("No step has been taken", "No episode is stored"))
     assert tab.locator(".episode").count() == 4
+
+
+def test_a_run_from_before_a_flag_is_compared_by_what_it_did(tmp_path, capsys):
+    write_run(tmp_path / "new", 2, group())
+    old = write_run(tmp_path / "old", 2, group())
+    newer = ("loss.kind", "loss.kl", "optimizer.schedule")
+    change_record(
+        old, config={flag: value for flag, value in read_run(old).config.items() if flag not in newer}
+    )
+    out = tmp_path / "r.html"
+    assert call(capsys, "report", f"--run_dir={tmp_path / 'new'},{tmp_path / 'old'}", f"--out={out}")[0] == 0
+    differences = out.read_text().split("What differs")[1].split("</table>")[0]
+    assert re.findall("<td>(.*?)</td>", differences) == ["loss.kind", "ppo", "masked"]
 
 
 def test_a_damaged_entry_or_group_hides_only_itself(tmp_path, capsys):
