@@ -2,6 +2,7 @@
 
 import dataclasses
 import math
+from collections.abc import Container
 
 from swe17_jax.agent.config import AgentConfig
 from swe17_jax.distributed.config import DeviceConfig, WorldConfig
@@ -216,3 +217,14 @@ class RunConfig:
             f"train.max_staleness is {self.train.max_staleness}, but sync.publish_every and any lockstep lag "
             f"leave the rollouts up to {behind} steps behind, so the trainer would wait for ever",
         )
+
+    def require_effect(self, names: Container[str]) -> None:
+        """Refuses any of these settings that nothing would read, which would make two arms alike.
+
+        A stored run may have such a setting and a fork may inherit one, so `__post_init__` cannot do this.
+        """
+        if "train.lockstep_lag" in names and self.train.lockstep_lag:
+            require(self.lockstep, "--train.lockstep_lag needs --lockstep")
+        if "optimizer.decay_to" in names and self.optimizer.decay_to:
+            falls = self.optimizer.schedule != "constant"
+            require(falls, "--optimizer.decay_to needs --optimizer.schedule=linear or cosine")

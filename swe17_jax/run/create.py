@@ -86,6 +86,7 @@ def _create(store: Store, config: RunConfig, preset: Preset) -> Params:
         store.get(layout.FORKING) is None,
         f"{config.run_dir} holds an unfinished fork; give its --fork again, or choose another --run_dir",
     )
+    config.require_effect(shared_settings(config))
     kind = preset.environment(config)
     objective = load_objective(config.objective, config.loss)
     tasks, eval_tasks = choose_tasks(config, preset)

@@ -49,6 +49,7 @@ def create_fork(store: Store, config: RunConfig, preset: Preset, plays: bool) ->
         f"--{n} is {old[n]!r} there and {new[n]!r} here" for n in sorted(changed) if n.startswith(_KEPT)
     ]
     require(not refused, f"a fork cannot change these flags of {point.parent}: {'; '.join(refused)}")
+    config.require_effect(changed)
     step = point.checkpoint(source).step
     require(config.steps >= step, f"--steps is {config.steps}, but a fork counts on from step {step}")
 

@@ -218,6 +218,8 @@ def test_bad_forks_are_refused_before_anything_is_written(parent, capsys):
         ("--preset=tiny --model=x", "cannot change these flags"),
         ("--fork=parent@9", "there are: [0, 1, 2, 3, 4, 5, 6]"),
         ("--fork=parent@last", "there is no run in"),
+        ("--optimizer.schedule=constant --optimizer.decay_to=0.3", "decay_to needs --optimizer.schedule"),
+        ("--lockstep=false --train.lockstep_lag=3", "lockstep_lag needs --lockstep"),
         ("--steps=2", "counts on from step 6"),
         ("--plugin=", "give --plugin=FILE.py:ByLot"),
         ("--run_dir=parent", "must be outside"),

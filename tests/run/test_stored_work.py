@@ -73,6 +73,18 @@ def test_an_edited_plugin_is_refused_until_the_user_means_it(start, tmp_path, ca
     assert start("--steps=2", "--plugin_changed")[0] == start("--steps=2")[0] == 0
 
 
+@pytest.mark.parametrize(
+    ("flags", "words"),
+    [
+        ("--lockstep=false --train.lockstep_lag=2", "--train.lockstep_lag needs --lockstep"),
+        ("--optimizer.decay_to=0.1", "--optimizer.decay_to needs --optimizer.schedule"),
+    ],
+)
+def test_a_setting_that_nothing_would_read_is_refused(start, tmp_path, flags, words):
+    status, _, err = start(*flags.split())
+    assert status == 1 and words in err and not (tmp_path / "run/run.json").exists()
+
+
 def test_a_plugin_is_its_own_code_and_its_helpers_however_they_are_saved(tmp_path, monkeypatch):
     monkeypatch.syspath_prepend(tmp_path)
     source = f"{COIN}    def helped(self):\n        import coin_helper\n"
