@@ -1,4 +1,4 @@
-"""GRPO's advantage and PPO's clipped loss, written out as an objective of your own.
+"""GRPO's advantage and DAPO's uneven clip, written out as an objective of your own.
 
 swe17 run --preset=tiny --run_dir=runs/grpo --objective=examples/objective.py:Grpo
 """
@@ -14,4 +14,4 @@ class Grpo(Objective):
 
     def loss(self, log_pi, log_mu, advantage):
         ratio = jnp.exp(log_pi - log_mu)
-        return -jnp.minimum(ratio * advantage, jnp.clip(ratio, 0.8, 1.2) * advantage)
+        return -jnp.minimum(ratio * advantage, jnp.clip(ratio, 0.8, 1.28) * advantage)

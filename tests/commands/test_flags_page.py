@@ -20,6 +20,7 @@ Every command also takes `--flagfile=FILE` and `--help`. The defaults are the de
 A run stores its settings and keeps them, with two exceptions.
 
 A resumed run may change these, and stores the new values: {changeable}.
+A task file may move, but must hold the same tasks.
 
 These are never stored, so give them on each machine and each time: {local}.
 """

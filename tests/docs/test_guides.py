@@ -31,9 +31,9 @@ NOT_RUN = {
     ("guides/harness.md", "pip install --target deps openai"): "installs packages",
     ("guides/harness.md", "pip install --target deps mini"): "installs packages",
     ("guides/many-machines.md", "gcloud storage buckets create"): "needs Google Cloud",
-    ("guides/many-machines.md", "pip install '.[cuda-plan]'"): "needs both compilers, and the hub",
+    ("guides/many-machines.md", "pip install -e '.[cuda-plan]'"): "needs both compilers, and the hub",
     ("guides/many-machines.md", "# On the server's machine"): "needs a bucket and a vLLM server",
-    ("guides/benchmark.md", "pip install '.[swebench]'"): "needs SWE-bench's images",
+    ("guides/benchmark.md", "pip install -e '.[swebench]'"): "needs SWE-bench's images",
 }
 
 ONE_STEP = "--steps=1 --train.groups_per_step=1 --engine.slots=4 --rollout.eval_samples=1"

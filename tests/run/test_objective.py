@@ -85,4 +85,4 @@ def test_the_example_is_grpo():
     grpo = load_objective(f"{ROOT}/examples/objective.py:Grpo", LossConfig())
     assert grpo.advantages(np.array([1.0, 0.0]), np.array([9, 1])).tolist() == [1, -1]
     terms = grpo.loss(np.log([2, 2, 0.5, 0.5]), np.zeros(4), np.array([1, -1, 1, -1]))
-    np.testing.assert_allclose(terms, [-1.2, 2, -0.5, 0.8], rtol=1e-6)
+    np.testing.assert_allclose(terms, [-1.28, 2, -0.5, 0.8], rtol=1e-6)
