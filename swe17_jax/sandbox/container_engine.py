@@ -8,6 +8,7 @@ import secrets
 import selectors
 import shutil
 import subprocess
+import tempfile
 import threading
 from collections.abc import Sequence
 
@@ -69,6 +70,7 @@ class EngineContainer:
             stdout=subprocess.PIPE,
             stderr=subprocess.PIPE,
             start_new_session=True,
+            cwd=tempfile.gettempdir(),  # where an older Podman leaves a file, `oom`, if memory runs out
         )
         assert self._client.stdin and self._client.stdout and self._client.stderr
         self._input, self._pipes = self._client.stdin, selectors.PollSelector()

@@ -19,6 +19,8 @@ from swe17_jax.records import Task, as_text
 from swe17_jax.sandbox import SandboxConfig, check_sandbox, open_sandbox, watch
 from swe17_jax.sandbox.config import MAX_PROCESSES
 from swe17_jax.sandbox.workspace import at_start
+from tests.sandbox.test_contract import python
+from tests.sandbox.test_totals import FORKS
 from tests.support.containers import CONTAINERS, container, image, pod, podman  # noqa: F401
 
 FILES = {
@@ -141,6 +143,15 @@ def test_processes_and_their_total_memory_are_limited(container):
     )
     with opened(container[0], container[1](), memory_mb=2000) as sandbox:
         assert sh(sandbox, script) == [str(MAX_PROCESSES), str(2000 << 20)]
+
+
+@pytest.mark.skipif(os.geteuid() != 0, reason="a plain user may have no control groups")
+def test_running_out_of_memory_leaves_no_file_in_the_users_folder(container, monkeypatch, tmp_path):
+    (folder := tmp_path / "project").mkdir()
+    monkeypatch.chdir(folder)
+    with opened(dataclasses.replace(container[0], memory_mb=128, timeout_s=3), container[1]()) as sandbox:
+        assert python(sandbox, FORKS).exit_code
+    assert not list(folder.iterdir())
 
 
 @pytest.mark.skipif(os.geteuid() != 0, reason="a plain user's container may hide what it writes")
