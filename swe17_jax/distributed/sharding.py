@@ -5,6 +5,7 @@ from collections.abc import Callable, Sequence
 from typing import Any
 
 import jax
+import numpy as np
 from jax.experimental import mesh_utils
 from jax.sharding import AbstractMesh, AxisType, Mesh, NamedSharding, PartitionSpec, Sharding
 
@@ -125,4 +126,11 @@ def on_each_device(function: Callable[..., Any], in_specs: Any, out_specs: Any) 
     """`shard_map` over the current mesh, for work that XLA must not lay out in its own way."""
     if jax.sharding.get_abstract_mesh().size <= 1:
         return function
-    return jax.shard_map(function, in_specs=in_specs, out_specs=out_specs, check_vma=False)
+    mapped = jax.shard_map(function, in_specs=in_specs, out_specs=out_specs, check_vma=False)
+    # JAX 0.12 cannot add a gradient in place to a weight that goes straight into such a map. A copy
+    # stands between the two, and compiles to nothing.
+    return lambda *arguments: mapped(*jax.tree.map(_copied, arguments))
+
+
+def _copied(x: Any) -> Any:
+    return x.copy() if isinstance(x, jax.Array) and jax.dtypes.issubdtype(x.dtype, np.floating) else x

@@ -1,7 +1,7 @@
 import contextlib
 
 import jax.monitoring
-from jax.sharding import AbstractDevice, AbstractMesh
+from jax.sharding import AbstractDevice, AbstractMesh, AxisType
 
 from swe17_jax.distributed.sharding import AXES
 
@@ -25,4 +25,5 @@ def compilations():
 def imagined_mesh(platform, **sizes):
     """A mesh of accelerators that are not here. It serves to lower a program, and not to compile one."""
     device = AbstractDevice({"tpu": "TPU v5", "gpu": "NVIDIA H100 80GB HBM3"}[platform], 1, platform)
-    return AbstractMesh(tuple(sizes.get(axis, 1) for axis in AXES), AXES, abstract_device=device)
+    shape, types = tuple(sizes.get(axis, 1) for axis in AXES), (AxisType.Auto,) * len(AXES)
+    return AbstractMesh(shape, AXES, types, abstract_device=device)
